@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(tensorlend VERSION ${version} LANGUAGES CXX)
+
+option(TENSORLEND_PYTHON "Build the Python package" ON)
+option(TENSORLEND_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(server)
+add_subdirectory(client)
+if(TENSORLEND_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()
+
+# Everything that a user runs, without the tests.
+add_custom_target(product)
+add_dependencies(product tensorlend_cli tensorlend_daemon)
+if(TENSORLEND_PYTHON)
+  add_dependencies(product tensorlend_python)
+endif()

@@ -1,0 +1,31 @@
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(utf8_range CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(dlpack CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+
+# ONNX Runtime's packages lay their headers out in different ways, and some have
+# no usable CMake configuration.
+find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h REQUIRED
+  PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+find_library(ONNXRUNTIME_LIBRARY onnxruntime REQUIRED)
+add_library(tensorlend::onnxruntime SHARED IMPORTED GLOBAL)
+set_target_properties(tensorlend::onnxruntime PROPERTIES
+  IMPORTED_LOCATION ${ONNXRUNTIME_LIBRARY}
+  INTERFACE_INCLUDE_DIRECTORIES ${ONNXRUNTIME_INCLUDE_DIR})
+
+if(TENSORLEND_PYTHON)
+  find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module
+    OPTIONAL_COMPONENTS Development.SABIModule)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+endif()
+
+if(TENSORLEND_TESTS)
+  find_package(GTest CONFIG REQUIRED)
+  find_package(benchmark CONFIG REQUIRED)
+endif()

@@ -1,0 +1,44 @@
+#ifndef TENSORLEND_DEVICE_H_
+#define TENSORLEND_DEVICE_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "dlpack/dlpack.h"
+
+namespace tensorlend {
+
+// A kind of memory, numbered as in DLPack.
+enum class DeviceType : uint8_t {
+  kCpu = kDLCPU,
+  kCuda = kDLCUDA,
+  kCudaHost = kDLCUDAHost,
+  kNpu = kDLExtDev,
+};
+
+// Where a tensor's bytes are. The default is the CPU.
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int index = 0;
+
+  friend auto operator<=>(const Device&, const Device&) = default;
+};
+
+// "cpu", "cuda:0", "cuda_host" or "npu:0".
+std::string DeviceName(Device device);
+DLDevice DeviceToDLPack(Device device);
+
+// These fail with InvalidArgument for any other kind of device.
+absl::StatusOr<Device> ParseDevice(std::string_view name);
+absl::StatusOr<Device> DeviceFromDLPack(DLDevice device);
+
+template <typename Sink>
+void AbslStringify(Sink& sink, Device device) {
+  sink.Append(DeviceName(device));
+}
+
+}  // namespace tensorlend
+
+#endif  // TENSORLEND_DEVICE_H_

@@ -1,0 +1,144 @@
+#include "common/text.h"
+
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/bounds.h"
+#include "utf8_validity.h"
+
+namespace tensorlend::internal {
+namespace {
+
+// Finds C0 and C1 controls and DEL in valid UTF-8.
+bool HasControl(std::string_view text) {
+  unsigned char previous = 0;
+  for (const char byte : text) {
+    const auto c = static_cast<unsigned char>(byte);
+    if (c < 0x20 || c == 0x7f || (previous == 0xc2 && c < 0xa0)) return true;
+    previous = c;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string Quote(std::string_view text) {
+  constexpr size_t kMaxShown = 200;
+  size_t length = std::min(text.size(), kMaxShown);
+  // Do not cut a character in two.
+  while (length > 0 && length < text.size() && (text[length] & 0xc0) == 0x80) {
+    --length;
+  }
+  const std::string_view shown = text.substr(0, length);
+  const bool plain =
+      utf8_range::IsStructurallyValid(shown) && !HasControl(shown);
+  return absl::StrCat(
+      "\"", plain ? absl::Utf8SafeCHexEscape(shown) : absl::CHexEscape(shown),
+      length < text.size() ? "\"..." : "\"");
+}
+
+absl::Status CheckLabel(std::string_view what, std::string_view text) {
+  std::string problem;
+  if (text.size() > kMaxNameBytes) {
+    problem = absl::StrFormat("is %d bytes long; the limit is %d", text.size(),
+                              kMaxNameBytes);
+  } else if (!utf8_range::IsStructurallyValid(text)) {
+    problem = "is not valid UTF-8";
+  } else if (HasControl(text)) {
+    problem = "has a control character";
+  } else {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrFormat("The %s %s %s.", what, Quote(text), problem));
+}
+
+absl::Status CheckMeta(std::string_view json) {
+  if (json.empty()) return absl::OkStatus();
+  if (json.size() > kMaxMetaBytes) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The metadata is %d bytes long; the limit is %d. Put large data in a "
+        "tensor.",
+        json.size(), kMaxMetaBytes));
+  }
+  using Json = nlohmann::json;
+  int deepest = 0;
+  const Json parsed = Json::parse(
+      json,
+      [&](int depth, Json::parse_event_t event, Json&) {
+        if (event == Json::parse_event_t::object_start ||
+            event == Json::parse_event_t::array_start) {
+          deepest = std::max(deepest, depth + 1);
+        }
+        return deepest <= kMaxMetaDepth;
+      },
+      /*allow_exceptions=*/false);
+  if (deepest > kMaxMetaDepth) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("The metadata is nested %d deep; the limit is %d.",
+                        deepest, kMaxMetaDepth));
+  }
+  // The parser forgives a byte order mark and stops at a NUL; others do not.
+  if (!parsed.is_object() || json.front() == '\xef' ||
+      json.find('\0') != std::string_view::npos) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("The metadata %s is not a JSON object.", Quote(json)));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> ParseBytes(std::string_view text) {
+  constexpr auto kUnits = std::to_array<std::pair<std::string_view, double>>({
+      {"", 1},
+      {"b", 1},
+      {"kb", 1e3},
+      {"mb", 1e6},
+      {"gb", 1e9},
+      {"tb", 1e12},
+      {"k", 0x1p10},
+      {"m", 0x1p20},
+      {"g", 0x1p30},
+      {"t", 0x1p40},
+      {"ki", 0x1p10},
+      {"mi", 0x1p20},
+      {"gi", 0x1p30},
+      {"ti", 0x1p40},
+      {"kib", 0x1p10},
+      {"mib", 0x1p20},
+      {"gib", 0x1p30},
+      {"tib", 0x1p40},
+  });
+  const std::string_view trimmed = absl::StripAsciiWhitespace(text);
+  const size_t digits =
+      std::min(trimmed.find_first_not_of("0123456789."), trimmed.size());
+  const std::string unit =
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(trimmed.substr(digits)));
+  double number = 0;
+  if (absl::SimpleAtod(trimmed.substr(0, digits), &number)) {
+    for (const auto& [name, scale] : kUnits) {
+      if (name == unit && number * scale < 0x1p62) {
+        return static_cast<uint64_t>(std::round(number * scale));
+      }
+    }
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      R"(%s is not a size. Write it like "512MB" or "2 GiB".)", Quote(text)));
+}
+
+std::string FormatBytes(uint64_t bytes) {
+  if (bytes < kMiB) return absl::StrCat(bytes, " bytes");
+  const bool large = bytes >= kGiB;
+  return absl::StrFormat(
+      "%d bytes (%.1f %s)", bytes,
+      static_cast<double>(bytes) / static_cast<double>(large ? kGiB : kMiB),
+      large ? "GiB" : "MiB");
+}
+
+}  // namespace tensorlend::internal
