@@ -1,0 +1,137 @@
+#include "server/allocator.h"
+
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_format.h"
+#include "common/backends.h"
+#include "common/bounds.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+
+Allocator::Allocator(EventLoop& loop, Options options)
+    : loop_(loop), options_(std::move(options)) {
+  CHECK_OK(PoolFor(Device{}).status());
+}
+
+absl::StatusOr<Pool*> Allocator::PoolFor(Device device) {
+  if (const auto pool = pools_.find(device); pool != pools_.end()) {
+    return pool->second.get();
+  }
+  TL_ASSIGN_OR_RETURN(MemoryBackend * backend, BackendFor(device));
+  pools_[device] = std::make_unique<Pool>(
+      loop_, device, *backend,
+      Pool::Options{.limit_bytes = options_.cpu_limit_bytes,
+                    .idle_time = options_.idle_time,
+                    .on_free = [this] { ScheduleRetry(); },
+                    .on_retire = options_.on_retire});
+  return pools_[device].get();
+}
+
+CallId Allocator::Allocate(const std::vector<Spec>& specs, Instant deadline,
+                           Done<Blocks> done) {
+  Request request = {.blocks = Blocks(specs.size()), .deadline = deadline};
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const absl::StatusOr<Pool*> pool = PoolFor(specs[i].device);
+    if (!pool.ok()) {
+      done(pool.status());
+      return 0;
+    }
+    if (specs[i].nbytes == 0) continue;
+    Part& part = request.missing[specs[i].device];
+    part.indices.push_back(i);
+    part.sizes.push_back(RoundUp(specs[i].nbytes, kBlockAlignment));
+    part.total += part.sizes.back();
+  }
+  for (const auto& [device, part] : request.missing) {
+    if (const Pool& pool = *pools_.at(device); !pool.CouldFit(part.total)) {
+      done(OutOfMemory(pool, part.total));
+      return 0;
+    }
+  }
+  request.done = std::move(done);
+  const CallId call = loop_.NextId();
+  requests_.emplace(call, std::move(request));
+  Advance(call);
+  return requests_.contains(call) ? call : 0;
+}
+
+void Allocator::Advance(CallId call) {
+  const auto found = requests_.find(call);
+  if (found == requests_.end() || found->second.committing) return;
+  Request& request = found->second;
+  if (request.missing.empty()) return Finish(call, absl::OkStatus());
+
+  const auto& [device, part] = *request.missing.begin();
+  Pool& pool = *pools_.at(device);
+  request.committing = true;
+  if (pool.TryAllocate(part.sizes, [this, call](absl::StatusOr<Blocks> blocks) {
+        Receive(call, std::move(blocks));
+      })) {
+    return;
+  }
+  request.committing = false;
+  if (Now() >= request.deadline) {
+    return Finish(call, OutOfMemory(pool, part.total));
+  }
+  loop_.Cancel(request.timer);
+  request.timer = loop_.At(request.deadline, [this, call] { Advance(call); });
+}
+
+void Allocator::Receive(CallId call, absl::StatusOr<Blocks> blocks) {
+  const auto found = requests_.find(call);
+  if (found == requests_.end()) return;
+  if (!blocks.ok()) return Finish(call, blocks.status());
+  Request& request = found->second;
+  const Part part = std::move(request.missing.begin()->second);
+  request.missing.erase(request.missing.begin());
+  for (size_t i = 0; i < part.indices.size(); ++i) {
+    request.blocks[part.indices[i]] = std::move((*blocks)[i]);
+  }
+  request.committing = false;
+  Advance(call);
+}
+
+void Allocator::Finish(CallId call, const absl::Status& status) {
+  Request request = std::move(requests_.extract(call).mapped());
+  loop_.Cancel(request.timer);
+  if (!status.ok()) return request.done(status);
+  request.done(std::move(request.blocks));
+}
+
+void Allocator::Cancel(CallId call, const absl::Status& status) {
+  if (requests_.contains(call)) Finish(call, status);
+}
+
+void Allocator::Stop(const absl::Status& status) {
+  for (const auto& [device, pool] : pools_) pool->Freeze();
+  while (!requests_.empty()) Finish(requests_.begin()->first, status);
+}
+
+void Allocator::ScheduleRetry() {
+  if (requests_.empty() || std::exchange(retry_scheduled_, true)) return;
+  loop_.Defer([this] {
+    retry_scheduled_ = false;
+    for (auto next = requests_.begin(); next != requests_.end();) {
+      const CallId call = next->first;
+      Advance(call);
+      next = requests_.upper_bound(call);
+    }
+  });
+}
+
+absl::Status Allocator::OutOfMemory(const Pool& pool, uint64_t wanted) const {
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "Out of memory on %v: wanted %s, with %s used and %s allowed.%s %s",
+      pool.device(), FormatBytes(wanted), FormatBytes(pool.used_bytes()),
+      FormatBytes(pool.limit_bytes()), options_.describe_holders(pool.device()),
+      pool.CouldFit(wanted)
+          ? "Drop views, delete values, pass a timeout or raise the daemon's "
+            "memory limit."
+          : "The request alone is above the limit; raise the daemon's memory "
+            "limit."));
+}
+
+}  // namespace tensorlend::internal

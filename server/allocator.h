@@ -1,0 +1,78 @@
+#ifndef TENSORLEND_SERVER_ALLOCATOR_H_
+#define TENSORLEND_SERVER_ALLOCATOR_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/layout.h"
+#include "server/event_loop.h"
+#include "server/pool.h"
+
+namespace tensorlend::internal {
+
+// Gets blocks from each device's pool, waiting for room if asked to.
+class Allocator {
+ public:
+  struct Options {
+    uint64_t cpu_limit_bytes = 0;
+    absl::Duration idle_time;
+    // Says who holds a device's memory, for an error message.
+    std::function<std::string(Device)> describe_holders;
+    std::function<void(uint64_t segment_id)> on_retire;
+  };
+
+  Allocator(EventLoop& loop, Options options);
+
+  // Calls `done` with a block for each spec, null where it has no elements, or
+  // with ResourceExhausted if there is no room for all of them by `deadline`.
+  CallId Allocate(const std::vector<Spec>& specs, Instant deadline,
+                  Done<Blocks> done);
+
+  // Fails the call with `status`, if it is one of ours and still waiting.
+  void Cancel(CallId call, const absl::Status& status);
+
+  // Fails every waiting call, and freezes the pools.
+  void Stop(const absl::Status& status);
+
+  const std::map<Device, std::unique_ptr<Pool>>& pools() const {
+    return pools_;
+  }
+  size_t waiting() const { return requests_.size(); }
+
+ private:
+  // The tensors of a request that are on one device.
+  struct Part {
+    std::vector<size_t> indices;
+    std::vector<uint64_t> sizes;
+    uint64_t total = 0;
+  };
+  struct Request {
+    std::map<Device, Part> missing;
+    Blocks blocks;
+    Instant deadline;
+    EventLoop::TimerId timer;
+    bool committing = false;
+    Done<Blocks> done;
+  };
+
+  absl::StatusOr<Pool*> PoolFor(Device device);
+  void Advance(CallId call);
+  void Receive(CallId call, absl::StatusOr<Blocks> blocks);
+  void Finish(CallId call, const absl::Status& status);
+  void ScheduleRetry();
+  absl::Status OutOfMemory(const Pool& pool, uint64_t wanted) const;
+
+  EventLoop& loop_;
+  Options options_;
+  std::map<Device, std::unique_ptr<Pool>> pools_;
+  std::map<CallId, Request> requests_;  // Oldest first.
+  bool retry_scheduled_ = false;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_ALLOCATOR_H_

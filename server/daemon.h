@@ -1,0 +1,28 @@
+#ifndef TENSORLEND_SERVER_DAEMON_H_
+#define TENSORLEND_SERVER_DAEMON_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+namespace tensorlend::internal {
+
+struct DaemonOptions {
+  std::string address;
+  std::optional<std::string> memory_limit;  // Such as "2GiB".
+  absl::Duration idle_time;
+  // A socket to the process that started the daemon, or -1. The daemon writes
+  // its address and a newline there when it is ready, or else what went wrong,
+  // and stops when the other end is closed.
+  int parent_fd = -1;
+};
+
+// Serves until SIGTERM or SIGINT. Sets the process's signal mask, umask and
+// descriptor limit, so it must be called before any thread starts.
+absl::Status RunDaemon(const DaemonOptions& options);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_DAEMON_H_

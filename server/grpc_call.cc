@@ -1,0 +1,167 @@
+#include "server/grpc_call.h"
+
+#include "absl/strings/str_format.h"
+#include "common/messages.h"
+#include "common/ort_view.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+constexpr std::string_view kAnonymous = "gRPC client";
+
+}  // namespace
+
+absl::StatusOr<SessionId> GrpcCall::OpenSession(std::string_view name) {
+  TL_ASSIGN_OR_RETURN(own_session_,
+                      handlers_.OpenSession(name.empty() ? kAnonymous : name));
+  return own_session_;
+}
+
+void GrpcCall::Await(CallId call) {
+  waiting_ = call;
+  if (cancelled_) handlers_.Cancel(waiting_);
+}
+
+void GrpcCall::Cancel() {
+  cancelled_ = true;
+  handlers_.Cancel(waiting_);
+}
+
+void GrpcCall::Allocate(const v1::AllocateRequest& request,
+                        Done<v1::AllocateResponse> done) {
+  borrower_ = request.session();
+  Await(handlers_.Allocate(
+      borrower_, request,
+      [this, done = std::move(done)](
+          absl::StatusOr<v1::AllocateResponse> response) mutable {
+        if (response.ok()) {
+          for (const v1::Block& block : response->blocks()) {
+            lent_blocks_.push_back(block.id());
+          }
+        }
+        done(std::move(response));
+      }));
+}
+
+absl::StatusOr<v1::AllocateRequest> GrpcCall::PlanStaging(bool streamed) {
+  TL_RETURN_IF_ERROR(CheckPut(put_));
+  if (put_.scoped() && put_.session() == 0) {
+    return absl::InvalidArgumentError("A scoped value needs a session.");
+  }
+  v1::AllocateRequest request;
+  request.set_timeout(put_.timeout());
+  for (v1::Tensor& tensor : *put_.mutable_tensors()) {
+    if (tensor.has_block() && !streamed) continue;
+    TL_ASSIGN_OR_RETURN(const Spec spec, ReadSpec(tensor));
+    if (streamed && (tensor.has_block() || !tensor.data().empty())) {
+      return absl::InvalidArgumentError(
+          "An uploaded tensor has neither a block nor data: its bytes go in "
+          "the stream.");
+    }
+    if (!streamed && tensor.data().size() != spec.nbytes) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "The tensor %s has %d bytes of data, but %v %s takes %d.",
+          Quote(tensor.name()), tensor.data().size(), spec.dtype,
+          FormatShape(spec.shape), spec.nbytes));
+    }
+    WriteSpec(spec, *request.add_tensors());
+    staged_.emplace_back(&tensor, spec.nbytes);
+  }
+  TL_RETURN_IF_ERROR(OpenSession(kAnonymous).status());
+  return request;
+}
+
+absl::Status GrpcCall::FinishStaging(const v1::AllocateResponse& response) {
+  int index = 0;
+  for (const auto& [tensor, nbytes] : staged_) {
+    const v1::Block& allocated = response.blocks(index++);
+    if (nbytes == 0) continue;
+    TL_ASSIGN_OR_RETURN(const BlockPtr block,
+                        handlers_.FindBlock(own_session_, allocated.id()));
+    *tensor->mutable_block() = allocated;
+    tensor->set_holder(own_session_);
+    tensor->set_byte_offset(0);
+    payload_.Add(block->data(), nbytes);
+    payload_bytes_ += nbytes;
+    payload_.Write(tensor->data());
+    tensor->clear_data();
+  }
+  return absl::OkStatus();
+}
+
+void GrpcCall::Stage(v1::PutRequest request, bool streamed,
+                     absl::AnyInvocable<void(absl::Status)> done) {
+  put_ = std::move(request);
+  const absl::StatusOr<v1::AllocateRequest> plan = PlanStaging(streamed);
+  if (!plan.ok()) return done(plan.status());
+  Await(handlers_.Allocate(
+      own_session_, *plan,
+      [this, done = std::move(done)](
+          const absl::StatusOr<v1::AllocateResponse>& response) mutable {
+        done(response.ok() ? FinishStaging(*response) : response.status());
+      }));
+}
+
+absl::StatusOr<v1::PutResponse> GrpcCall::Publish() {
+  if (cancelled_) return absl::CancelledError("The call was cancelled.");
+  if (payload_.remaining() > 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("The upload ended %d bytes short of the %d that its "
+                        "tensors take.",
+                        payload_.remaining(), payload_bytes_));
+  }
+  return handlers_.Put(put_.session() != 0 ? put_.session() : own_session_,
+                       put_);
+}
+
+void GrpcCall::Get(const v1::GetRequest& request, bool by_copy,
+                   Done<v1::Value> done) {
+  const absl::StatusOr<SessionId> session =
+      by_copy ? OpenSession(kAnonymous) : request.session();
+  if (!session.ok()) return done(session.status());
+  Await(handlers_.Get(
+      request,
+      [this, session = *session, by_copy, take = request.take(),
+       done = std::move(done)](const absl::StatusOr<ValuePtr>& value) mutable {
+        if (!value.ok()) return done(value.status());
+        if (take) taken_ = *value;
+        done(Receive(session, **value, by_copy));
+      }));
+}
+
+absl::StatusOr<v1::Value> GrpcCall::Receive(SessionId session,
+                                            const StoredValue& value,
+                                            bool by_copy) {
+  v1::Value out;
+  TL_RETURN_IF_ERROR(handlers_.Lend(session, value, out));
+  if (!by_copy) {
+    borrower_ = session;
+    for (const v1::Tensor& tensor : out.tensors()) {
+      lent_blocks_.push_back(tensor.block().id());
+    }
+    return out;
+  }
+  for (const StoredTensor& tensor : value.tensors) {
+    TL_ASSIGN_OR_RETURN(const View view, ViewOrtValue(tensor.ort));
+    payload_.Add(view.data, view.spec.nbytes);
+  }
+  payload_bytes_ = payload_.remaining();
+  for (v1::Tensor& tensor : *out.mutable_tensors()) {
+    tensor.clear_block();
+    tensor.clear_byte_offset();
+  }
+  return out;
+}
+
+void GrpcCall::End(bool delivered) {
+  handlers_.CountCopied(payload_bytes_ - payload_.remaining());
+  handlers_.CloseSession(own_session_);
+  if (delivered) return;
+  // The borrower may be gone, and a tensor with no elements has no block.
+  handlers_.Release(borrower_, lent_blocks_).IgnoreError();
+  if (taken_ != nullptr) handlers_.Restore(std::move(taken_));
+}
+
+}  // namespace tensorlend::internal

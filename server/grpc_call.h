@@ -1,0 +1,80 @@
+#ifndef TENSORLEND_SERVER_GRPC_CALL_H_
+#define TENSORLEND_SERVER_GRPC_CALL_H_
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/event_loop.h"
+#include "server/handlers.h"
+#include "server/payload.h"
+#include "tensorlend/v1/store.pb.h"
+
+namespace tensorlend::internal {
+
+// The daemon's side of one gRPC call: what it waits for, what it holds, and
+// what to undo if the response never leaves. A caller with no session of its
+// own is served by copy, through a session that lasts as long as the call.
+//
+// Used on the event loop. payload() may also be used from another thread, as
+// long as no other method runs meanwhile.
+class GrpcCall {
+ public:
+  explicit GrpcCall(Handlers& handlers) : handlers_(handlers) {}
+  GrpcCall(const GrpcCall&) = delete;
+  GrpcCall& operator=(const GrpcCall&) = delete;
+
+  Handlers& handlers() { return handlers_; }
+
+  // Opens the session that lasts as long as the call.
+  absl::StatusOr<SessionId> OpenSession(std::string_view name);
+
+  void Allocate(const v1::AllocateRequest& request,
+                Done<v1::AllocateResponse> done);
+
+  // Allocates blocks for the tensors that are not in one. If `streamed`, their
+  // bytes go to payload() before Publish; otherwise they are in `request`.
+  void Stage(v1::PutRequest request, bool streamed,
+             absl::AnyInvocable<void(absl::Status)> done);
+  absl::StatusOr<v1::PutResponse> Publish();
+
+  // With `by_copy`, the value has no blocks, and its bytes are in payload().
+  void Get(const v1::GetRequest& request, bool by_copy, Done<v1::Value> done);
+
+  Payload& payload() { return payload_; }
+
+  // Fails whatever the call is waiting for, now or later.
+  void Cancel();
+  bool cancelled() const { return cancelled_; }
+
+  // Must come last. Undoes the call's holds and its take unless `delivered`.
+  void End(bool delivered);
+
+ private:
+  // Returns the request for the blocks of put_, and fills in staged_.
+  absl::StatusOr<v1::AllocateRequest> PlanStaging(bool streamed);
+  absl::Status FinishStaging(const v1::AllocateResponse& response);
+  absl::StatusOr<v1::Value> Receive(SessionId session, const StoredValue& value,
+                                    bool by_copy);
+  void Await(CallId call);
+
+  Handlers& handlers_;
+  bool cancelled_ = false;
+  CallId waiting_ = 0;
+  SessionId own_session_ = 0;
+
+  v1::PutRequest put_;
+  std::vector<std::pair<v1::Tensor*, uint64_t>> staged_;  // With their sizes.
+  Payload payload_;
+  uint64_t payload_bytes_ = 0;
+
+  SessionId borrower_ = 0;
+  std::vector<uint64_t> lent_blocks_;
+  ValuePtr taken_;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_GRPC_CALL_H_

@@ -1,0 +1,28 @@
+#ifndef TENSORLEND_SERVER_GRPC_FRONT_END_H_
+#define TENSORLEND_SERVER_GRPC_FRONT_END_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "common/address.h"
+
+namespace tensorlend::internal {
+
+class EventLoop;
+class Handlers;
+
+// Serves TensorService, health checks and reflection.
+class GrpcFrontEnd {
+ public:
+  static absl::StatusOr<std::unique_ptr<GrpcFrontEnd>> Start(
+      EventLoop& loop, Handlers& handlers, const Address& address);
+  virtual ~GrpcFrontEnd() = default;
+
+  // Ends every call, and blocks until they have ended. Once there are calls,
+  // that takes a running event loop on another thread.
+  virtual void Shutdown() = 0;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_GRPC_FRONT_END_H_

@@ -1,0 +1,373 @@
+#include "server/handlers.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_format.h"
+#include "common/backends.h"
+#include "common/bounds.h"
+#include "common/messages.h"
+#include "common/ort_view.h"
+#include "common/ref.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/usage.h"
+
+namespace tensorlend::internal {
+namespace {
+
+constexpr absl::Duration kUnnamedTtl = absl::Minutes(10);
+// With the longest names, a page is about 2 MiB.
+constexpr uint32_t kMaxPageSize = 2000;
+
+void WriteBlock(const Block& block, v1::Block& out) {
+  out.set_id(block.id());
+  out.set_segment_id(block.extent().segment);
+  out.set_offset(block.extent().offset);
+  out.set_size(block.extent().size);
+}
+
+absl::StatusOr<std::vector<Spec>> ReadSpecs(
+    const v1::AllocateRequest& request) {
+  if (std::cmp_greater(request.tensors_size(), kMaxBundleMembers)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%d tensors are asked for at once; the limit is %d.",
+                        request.tensors_size(), kMaxBundleMembers));
+  }
+  std::vector<Spec> specs;
+  for (const v1::Tensor& tensor : request.tensors()) {
+    TL_ASSIGN_OR_RETURN(specs.emplace_back(), ReadSpec(tensor));
+  }
+  return specs;
+}
+
+absl::Status CheckPlacement(const StoredTensor& tensor, bool writable) {
+  const Block& block = *tensor.block;
+  const Spec& spec = tensor.spec;
+  const uint64_t size = block.extent().size;
+  if (block.device() != spec.device || tensor.byte_offset > size ||
+      spec.nbytes > size - tensor.byte_offset ||
+      tensor.byte_offset % ItemAlignment(spec.dtype) != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%v %s on %v does not fit, aligned, at offset %d of block %d, which is "
+        "%d bytes on %v.",
+        spec.dtype, FormatShape(spec.shape), spec.device, tensor.byte_offset,
+        block.id(), size, block.device()));
+  }
+  if (block.state() ==
+      (writable ? Block::State::kImmutable : Block::State::kMutable)) {
+    return absl::PermissionDeniedError(absl::StrFormat(
+        "Block %d is already published as %s; put a copy of it.", block.id(),
+        writable ? "immutable" : "mutable"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status NotHeld(uint64_t block_id) {
+  return absl::PermissionDeniedError(
+      absl::StrFormat("The session does not hold block %d.", block_id));
+}
+
+template <typename T>
+CallId Fail(Done<T>& done, const absl::Status& status) {
+  done(status);
+  return 0;
+}
+
+}  // namespace
+
+Handlers::Handlers(EventLoop& loop, const Options& options)
+    : options_(options),
+      incarnation_(absl::Uniform<uint64_t>(absl::BitGen())),
+      allocator_(loop, {.cpu_limit_bytes = options.memory_limit_bytes,
+                        .idle_time = options.idle_time,
+                        .describe_holders =
+                            [this](Device device) {
+                              return DescribeHolders(device, sessions_, store_);
+                            },
+                        .on_retire =
+                            [this](uint64_t segment_id) {
+                              if (on_retire_) on_retire_(segment_id);
+                            }}),
+      store_(loop),
+      lookups_(loop, store_, incarnation_) {}
+
+absl::StatusOr<SessionId> Handlers::OpenSession(std::string_view name) {
+  TL_RETURN_IF_ERROR(running_);
+  TL_RETURN_IF_ERROR(CheckLabel("client name", name));
+  if (sessions_.all().size() >= options_.max_sessions) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "The daemon has its limit of %d clients.", options_.max_sessions));
+  }
+  return sessions_.Open(std::string(name));
+}
+
+SessionId Handlers::ForkSession(SessionId parent) {
+  constexpr std::string_view kSuffix = " (forked)";
+  const Session& from = *sessions_.Find(parent).value();
+  const SessionId id = sessions_.Open(
+      absl::StrCat(from.name(), from.name().ends_with(kSuffix) ? "" : kSuffix));
+  sessions_.Find(id).value()->CopyHoldsFrom(from);
+  return id;
+}
+
+absl::Status Handlers::RenameSession(SessionId id, std::string_view name) {
+  TL_RETURN_IF_ERROR(CheckLabel("client name", name));
+  TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
+  session->set_name(std::string(name));
+  return absl::OkStatus();
+}
+
+void Handlers::EndSession(SessionId id) {
+  const absl::StatusOr<Session*> session = sessions_.Find(id);
+  if (!session.ok()) return;
+  (*session)->End();
+  store_.RemoveScopedTo(id);
+}
+
+void Handlers::CloseSession(SessionId id) {
+  EndSession(id);
+  sessions_.Close(id);
+}
+
+absl::StatusOr<absl::Duration> Handlers::Admit(double timeout) const {
+  TL_RETURN_IF_ERROR(running_);
+  if (timeout > 0 && lookups_.waiting() + allocator_.waiting() >= kMaxWaiters) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "The daemon has its limit of %d waiting calls.", kMaxWaiters));
+  }
+  return ReadSeconds("timeout", timeout);
+}
+
+CallId Handlers::Allocate(SessionId id, const v1::AllocateRequest& request,
+                          Done<v1::AllocateResponse> done) {
+  const absl::StatusOr<absl::Duration> timeout = Admit(request.timeout());
+  const absl::StatusOr<std::vector<Spec>> specs = ReadSpecs(request);
+  absl::Status status = timeout.status();
+  status.Update(specs.status());
+  status.Update(sessions_.Find(id).status());
+  if (!status.ok()) return Fail(done, status);
+
+  return allocator_.Allocate(*specs, Now() + *timeout,
+                             [this, id, done = std::move(done)](
+                                 const absl::StatusOr<Blocks>& blocks) mutable {
+                               if (!blocks.ok()) return done(blocks.status());
+                               const absl::StatusOr<Session*> session =
+                                   sessions_.Find(id);
+                               if (!session.ok()) return done(session.status());
+                               v1::AllocateResponse response;
+                               for (const BlockPtr& block : *blocks) {
+                                 v1::Block& out = *response.add_blocks();
+                                 if (block == nullptr) continue;
+                                 (*session)->Hold(block);
+                                 WriteBlock(*block, out);
+                               }
+                               done(std::move(response));
+                             });
+}
+
+absl::StatusOr<BlockPtr> Handlers::FindBlock(SessionId id, uint64_t block_id) {
+  TL_ASSIGN_OR_RETURN(const Session* session, sessions_.Find(id));
+  if (BlockPtr block = session->Find(block_id)) return block;
+  return NotHeld(block_id);
+}
+
+absl::StatusOr<StoredTensor> Handlers::ReadTensor(SessionId id,
+                                                  const v1::Tensor& tensor,
+                                                  bool writable) {
+  StoredTensor stored = {.name = tensor.name()};
+  TL_ASSIGN_OR_RETURN(stored.spec, ReadSpec(tensor));
+  TL_RETURN_IF_ERROR(BackendFor(stored.spec.device).status());
+  View view = {.spec = stored.spec};
+  if (!tensor.data().empty() || (view.spec.nbytes > 0 && !tensor.has_block())) {
+    return absl::InvalidArgumentError(
+        "Each tensor with elements must be in a block, and have no data.");
+  }
+  if (view.spec.nbytes > 0) {
+    TL_ASSIGN_OR_RETURN(stored.block,
+                        FindBlock(tensor.holder() != 0 ? tensor.holder() : id,
+                                  tensor.block().id()));
+    stored.byte_offset = tensor.byte_offset();
+    TL_RETURN_IF_ERROR(CheckPlacement(stored, writable));
+    view.data = stored.block->data() + stored.byte_offset;
+  }
+  TL_ASSIGN_OR_RETURN(stored.ort, MakeOrtValue(view));
+  return stored;
+}
+
+absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
+                                              const v1::PutRequest& request) {
+  TL_RETURN_IF_ERROR(running_);
+  TL_RETURN_IF_ERROR(CheckPut(request));
+  TL_ASSIGN_OR_RETURN(const Session* session, sessions_.Find(id));
+  if (request.scoped() && session->ended()) {
+    return absl::FailedPreconditionError("The session has ended.");
+  }
+
+  auto value = std::make_shared<StoredValue>();
+  value->name = request.name();
+  value->meta = request.meta();
+  value->scope = request.scoped() ? id : 0;
+  value->bundle = IsBundle(request);
+  value->writable = request.writable();
+  if (request.has_ttl()) {
+    value->expires = Now() + ReadSeconds("ttl", request.ttl()).value();
+  } else if (value->name.empty()) {
+    value->expires = Now() + kUnnamedTtl;
+  }
+  value->tensors.reserve(request.tensors_size());
+  for (const v1::Tensor& tensor : request.tensors()) {
+    TL_ASSIGN_OR_RETURN(value->tensors.emplace_back(),
+                        ReadTensor(id, tensor, value->writable));
+  }
+  const ValuePtr replaced = store_.Find(value->name);
+  if (store_.index_bytes() + value->index_bytes() >
+      options_.index_limit_bytes + (replaced ? replaced->index_bytes() : 0)) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "The daemon's index is full: the names, shapes and metadata of %d "
+        "values take %s, and %s are allowed. Delete some values.",
+        store_.size(), FormatBytes(store_.index_bytes()),
+        FormatBytes(options_.index_limit_bytes)));
+  }
+
+  for (const StoredTensor& tensor : value->tensors) {
+    if (tensor.block == nullptr) continue;
+    tensor.block->set_state(value->writable ? Block::State::kMutable
+                                            : Block::State::kImmutable);
+  }
+  if (last_publisher_ == nullptr || *last_publisher_ != session->name()) {
+    last_publisher_ = std::make_shared<const std::string>(session->name());
+  }
+  value->publisher = last_publisher_;
+  value->serial = ++last_serial_;
+  v1::PutResponse response;
+  response.set_ref(FormatRef({incarnation_, value->serial}));
+  Publish(std::move(value));
+  return response;
+}
+
+void Handlers::Publish(ValuePtr value) {
+  const std::string name = value->name;
+  store_.Insert(std::move(value));
+  lookups_.Notify(name);
+}
+
+CallId Handlers::Get(const v1::GetRequest& request, Done<ValuePtr> done) {
+  const absl::StatusOr<absl::Duration> timeout = Admit(request.timeout());
+  if (!timeout.ok()) return Fail(done, timeout.status());
+  Lookups::Query query = {.key = request.key(),
+                          .timeout = *timeout,
+                          .take = request.take(),
+                          .for_writing = request.for_writing()};
+  if (!request.newer_than().empty()) {
+    const absl::StatusOr<Ref> ref = ParseRef(request.newer_than());
+    if (!ref.ok()) return Fail(done, WithContext(ref.status(), "newer_than"));
+    // Everything here is newer than what an earlier daemon had.
+    if (ref->incarnation == incarnation_) query.after_serial = ref->serial;
+  }
+  return lookups_.Start(std::move(query), std::move(done));
+}
+
+absl::Status Handlers::Lend(SessionId id, const StoredValue& value,
+                            v1::Value& out) {
+  TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
+  out.set_ref(FormatRef({incarnation_, value.serial}));
+  out.set_bundle(value.bundle);
+  out.set_meta(value.meta);
+  out.set_writable(value.writable);
+  for (const StoredTensor& stored : value.tensors) {
+    v1::Tensor& tensor = *out.add_tensors();
+    tensor.set_name(stored.name);
+    WriteSpec(stored.spec, tensor);
+    if (stored.block == nullptr) continue;
+    session->Hold(stored.block);
+    WriteBlock(*stored.block, *tensor.mutable_block());
+    tensor.set_byte_offset(stored.byte_offset);
+  }
+  return absl::OkStatus();
+}
+
+void Handlers::Restore(ValuePtr value) {
+  if (const ValuePtr current = store_.Find(value->name);
+      current != nullptr && current->serial > value->serial) {
+    return;
+  }
+  if (value->scope != 0) {
+    const absl::StatusOr<Session*> owner = sessions_.Find(value->scope);
+    if (!owner.ok() || (*owner)->ended()) return;
+  }
+  if (value->expires > Now()) Publish(std::move(value));
+}
+
+absl::Status Handlers::Release(SessionId id,
+                               absl::Span<const uint64_t> block_ids) {
+  TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
+  absl::Status status;
+  for (const uint64_t block_id : block_ids) {
+    if (!session->Release(block_id) && status.ok()) status = NotHeld(block_id);
+  }
+  return status;
+}
+
+absl::Status Handlers::Delete(const v1::DeleteRequest& request) {
+  TL_ASSIGN_OR_RETURN(const ValuePtr value, lookups_.Resolve(request.key()));
+  store_.Remove(*value);
+  return absl::OkStatus();
+}
+
+v1::ListResponse Handlers::List(const v1::ListRequest& request) const {
+  const size_t page_size = request.page_size() == 0
+                               ? kMaxPageSize
+                               : std::min(request.page_size(), kMaxPageSize);
+  v1::ListResponse response;
+  std::vector<ValuePtr> values =
+      store_.List(request.prefix(), request.page_token(), page_size + 1);
+  if (values.size() > page_size) {
+    values.pop_back();
+    response.set_next_page_token(values.back()->name);
+  }
+  for (const ValuePtr& value : values) {
+    v1::ListResponse::Entry& entry = *response.add_entries();
+    entry.set_name(value->name);
+    entry.set_ref(FormatRef({incarnation_, value->serial}));
+    entry.set_nbytes(value->nbytes());
+  }
+  return response;
+}
+
+v1::StatsResponse Handlers::Stats() const {
+  v1::StatsResponse response;
+  WriteUsage(allocator_, sessions_, response);
+  response.set_values(store_.size());
+  response.set_waiters(lookups_.waiting() + allocator_.waiting());
+  response.set_copied_bytes(copied_bytes_);
+  return response;
+}
+
+absl::StatusOr<Handlers::OpenedSegment> Handlers::OpenSegment(
+    uint64_t segment_id) const {
+  for (const auto& [device, pool] : allocator_.pools()) {
+    if (const Region* region = pool->FindRegion(segment_id)) {
+      TL_ASSIGN_OR_RETURN(RegionHandle handle, region->Export());
+      return OpenedSegment{std::move(handle), device};
+    }
+  }
+  return absl::NotFoundError(
+      absl::StrFormat("There is no segment %d.", segment_id));
+}
+
+void Handlers::Cancel(CallId call) {
+  const absl::Status status = absl::CancelledError("The call was cancelled.");
+  lookups_.Cancel(call, status);
+  allocator_.Cancel(call, status);
+}
+
+void Handlers::Stop() {
+  running_ = absl::UnavailableError("The daemon is stopping.");
+  allocator_.Stop(running_);
+  lookups_.CancelAll(running_);
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,113 @@
+#ifndef TENSORLEND_SERVER_HANDLERS_H_
+#define TENSORLEND_SERVER_HANDLERS_H_
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "server/allocator.h"
+#include "server/event_loop.h"
+#include "server/lookups.h"
+#include "server/sessions.h"
+#include "server/store.h"
+#include "tensorlend/v1/store.pb.h"
+
+namespace tensorlend::internal {
+
+// The calls of proto/tensorlend/v1/service.proto, for both front ends. They
+// trust nothing in a request, and run on the event loop.
+class Handlers {
+ public:
+  struct Options {
+    uint64_t memory_limit_bytes = 0;
+    // For the daemon's own records of the values.
+    uint64_t index_limit_bytes = 0;
+    size_t max_sessions = 0;
+    absl::Duration idle_time;
+  };
+  struct OpenedSegment {
+    RegionHandle handle;
+    Device device;
+  };
+
+  Handlers(EventLoop& loop, const Options& options);
+  Handlers(const Handlers&) = delete;
+  Handlers& operator=(const Handlers&) = delete;
+  ~Handlers() { Stop(); }
+
+  uint64_t incarnation() const { return incarnation_; }
+
+  absl::StatusOr<SessionId> OpenSession(std::string_view name);
+  // Opens a session with a copy of the holds of `parent`. Never refuses, as the
+  // child already has the views.
+  SessionId ForkSession(SessionId parent);
+  absl::Status RenameSession(SessionId id, std::string_view name);
+  // Deletes the session's scoped values.
+  void EndSession(SessionId id);
+  // Ends the session and drops its holds.
+  void CloseSession(SessionId id);
+
+  CallId Allocate(SessionId id, const v1::AllocateRequest& request,
+                  Done<v1::AllocateResponse> done);
+
+  // The tensors must be in blocks.
+  absl::StatusOr<v1::PutResponse> Put(SessionId id,
+                                      const v1::PutRequest& request);
+
+  // A front end follows Get with Lend, or with Restore if a take cannot reach
+  // its caller.
+  CallId Get(const v1::GetRequest& request, Done<ValuePtr> done);
+  // Describes `value` in `out`, and gives the session a hold for each tensor.
+  absl::Status Lend(SessionId id, const StoredValue& value, v1::Value& out);
+  // Puts a taken value back, unless it would be gone by now anyway.
+  void Restore(ValuePtr value);
+
+  absl::Status Release(SessionId id, absl::Span<const uint64_t> block_ids);
+  absl::Status Delete(const v1::DeleteRequest& request);
+  v1::ListResponse List(const v1::ListRequest& request) const;
+  v1::StatsResponse Stats() const;
+
+  absl::StatusOr<OpenedSegment> OpenSegment(uint64_t segment_id) const;
+  // Returns a block that the session holds.
+  absl::StatusOr<BlockPtr> FindBlock(SessionId id, uint64_t block_id);
+
+  // Fails the call with Cancelled, if it is still waiting.
+  void Cancel(CallId call);
+
+  // Fails waiting and later calls with Unavailable. No memory is reused or
+  // given back after this, so views outlive the daemon.
+  void Stop();
+
+  void CountCopied(uint64_t bytes) { copied_bytes_ += bytes; }
+  void set_on_retire(std::function<void(uint64_t segment_id)> on_retire) {
+    on_retire_ = std::move(on_retire);
+  }
+
+ private:
+  // Checks a call's timeout, and that there is room for it to wait.
+  absl::StatusOr<absl::Duration> Admit(double timeout) const;
+  absl::StatusOr<StoredTensor> ReadTensor(SessionId id,
+                                          const v1::Tensor& tensor,
+                                          bool writable);
+  void Publish(ValuePtr value);
+
+  Options options_;
+  uint64_t incarnation_;
+  uint64_t last_serial_ = 0;
+  uint64_t copied_bytes_ = 0;
+  absl::Status running_;  // Unavailable once stopped.
+  std::function<void(uint64_t)> on_retire_;
+  std::shared_ptr<const std::string> last_publisher_;
+
+  Allocator allocator_;  // Outlives the blocks below.
+  Sessions sessions_;
+  Store store_;
+  Lookups lookups_;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_HANDLERS_H_

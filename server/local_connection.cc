@@ -1,0 +1,293 @@
+#include "server/local_connection.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/strings/str_format.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+// Requests are not read while responses are queued, so only calls that were
+// already waiting can add up to this.
+constexpr size_t kMaxQueuedBytes = 4 * kMaxFrameBytes;
+
+bool IsUnixStreamSocket(int fd) {
+  const auto option = [fd](int name) {
+    int value = -1;
+    socklen_t size = sizeof(value);
+    getsockopt(fd, SOL_SOCKET, name, &value, &size);
+    return value;
+  };
+  return option(SO_DOMAIN) == AF_UNIX && option(SO_TYPE) == SOCK_STREAM;
+}
+
+}  // namespace
+
+LocalConnection::LocalConnection(EventLoop& loop, Handlers& handlers,
+                                 Owner& owner, UniqueFd socket,
+                                 SessionId session)
+    : loop_(loop),
+      handlers_(handlers),
+      owner_(owner),
+      socket_(std::move(socket)),
+      session_(session) {}
+
+LocalConnection::~LocalConnection() {
+  muted_ = true;
+  CancelWaits();
+  loop_.Unwatch(socket_.get());
+}
+
+absl::Status LocalConnection::WatchSocket() {
+  return loop_.Watch(socket_.get(), awaiting_room_ ? EPOLLOUT : EPOLLIN,
+                     [this](uint32_t /*events*/) { OnReady(); });
+}
+
+void LocalConnection::OnReady() {
+  if (awaiting_room_) {
+    Flush();
+    return HandleFrames();
+  }
+  const ssize_t received = reader_.Fill(socket_.get(), MSG_DONTWAIT);
+  const bool ended =
+      received == 0 || (received < 0 && errno != EAGAIN && errno != EINTR);
+  HandleFrames();
+  if (!ended) return;
+  muted_ = true;
+  CancelWaits();
+  handlers_.CloseSession(session_);
+  owner_.Drop(*this);
+}
+
+void LocalConnection::HandleFrames() {
+  while (!hung_up_ && !awaiting_room_) {
+    v1::ClientFrame frame;
+    const absl::StatusOr<bool> parsed = reader_.Next(frame);
+    if (!parsed.ok()) {
+      HangUp(parsed.status());
+    } else if (*parsed) {
+      Handle(frame);
+    } else {
+      return;
+    }
+  }
+  if (hung_up_) reader_.Discard();
+}
+
+void LocalConnection::Handle(const v1::ClientFrame& frame) {
+  for (const uint64_t id : frame.confirm()) unconfirmed_takes_.erase(id);
+  for (const uint64_t id : frame.cancel()) Cancel(id);
+  // Releasing what it does not hold harms nobody else.
+  handlers_.Release(session_, frame.release()).IgnoreError();
+
+  if (frame.has_fork()) return Fork();
+  if (frame.id() == 0 &&
+      frame.request_case() == v1::ClientFrame::REQUEST_NOT_SET) {
+    return;
+  }
+  if (frame.id() == 0 || waiting_.contains(frame.id())) {
+    return HangUp(absl::InvalidArgumentError("A request id is 0 or in use."));
+  }
+  if (const absl::Status status = Dispatch(frame); !status.ok()) {
+    SendError(frame.id(), status);
+  }
+}
+
+absl::Status LocalConnection::Dispatch(const v1::ClientFrame& frame) {
+  const uint64_t id = frame.id();
+  if (!greeted_ && !frame.has_hello() && !frame.has_goodbye()) {
+    return absl::FailedPreconditionError("The first request must be a hello.");
+  }
+  v1::DaemonFrame response;
+  switch (frame.request_case()) {
+    case v1::ClientFrame::kHello:
+      return Hello(id, frame.hello());
+    case v1::ClientFrame::kOpenSegment:
+      return OpenSegment(id, frame.open_segment());
+    case v1::ClientFrame::kAllocate:
+      Allocate(id, frame.allocate());
+      return absl::OkStatus();
+    case v1::ClientFrame::kGet:
+      Get(id, frame.get());
+      return absl::OkStatus();
+    case v1::ClientFrame::kGoodbye:
+      CancelWaits();
+      handlers_.EndSession(session_);
+      response.mutable_goodbye();
+      break;
+    case v1::ClientFrame::kPut: {
+      TL_ASSIGN_OR_RETURN(*response.mutable_put(),
+                          handlers_.Put(session_, frame.put()));
+      break;
+    }
+    case v1::ClientFrame::kRemove:
+      TL_RETURN_IF_ERROR(handlers_.Delete(frame.remove()));
+      response.mutable_remove();
+      break;
+    case v1::ClientFrame::kList:
+      *response.mutable_list() = handlers_.List(frame.list());
+      break;
+    case v1::ClientFrame::kStats:
+      *response.mutable_stats() = handlers_.Stats();
+      break;
+    case v1::ClientFrame::kFork:
+    case v1::ClientFrame::REQUEST_NOT_SET:
+      return absl::UnimplementedError(
+          "The daemon does not know this request. It may be older than the "
+          "client.");
+  }
+  Send(id, response);
+  return absl::OkStatus();
+}
+
+absl::Status LocalConnection::Hello(uint64_t id,
+                                    const v1::HelloRequest& request) {
+  if (request.min_version() > kProtocolVersion ||
+      request.max_version() < kProtocolVersion) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "The client speaks protocol versions %d to %d, and the daemon %d.",
+        request.min_version(), request.max_version(), kProtocolVersion));
+  }
+  if (session_ == 0) {
+    TL_ASSIGN_OR_RETURN(session_, handlers_.OpenSession(request.client_name()));
+  } else {
+    TL_RETURN_IF_ERROR(
+        handlers_.RenameSession(session_, request.client_name()));
+  }
+  greeted_ = true;
+  name_ = request.client_name();
+  v1::DaemonFrame response;
+  v1::HelloResponse& hello = *response.mutable_hello();
+  hello.set_version(kProtocolVersion);
+  hello.set_session(session_);
+  hello.set_incarnation(handlers_.incarnation());
+  Send(id, response);
+  return absl::OkStatus();
+}
+
+absl::Status LocalConnection::OpenSegment(
+    uint64_t id, const v1::OpenSegmentRequest& request) {
+  TL_ASSIGN_OR_RETURN(Handlers::OpenedSegment segment,
+                      handlers_.OpenSegment(request.segment_id()));
+  opened_segments_.insert(request.segment_id());
+  v1::DaemonFrame response;
+  response.mutable_open_segment()->set_size(segment.handle.size);
+  WriteDevice(segment.device,
+              *response.mutable_open_segment()->mutable_device());
+  Send(id, response, std::move(segment.handle.fd));
+  return absl::OkStatus();
+}
+
+void LocalConnection::Allocate(uint64_t id,
+                               const v1::AllocateRequest& request) {
+  const CallId call = handlers_.Allocate(
+      session_, request,
+      [this, id](absl::StatusOr<v1::AllocateResponse> blocks) {
+        waiting_.erase(id);
+        if (!blocks.ok()) return SendError(id, blocks.status());
+        v1::DaemonFrame response;
+        *response.mutable_allocate() = *std::move(blocks);
+        Send(id, response);
+      });
+  if (call != 0) waiting_[id] = call;
+}
+
+void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
+  const CallId call = handlers_.Get(
+      request,
+      [this, id, take = request.take()](const absl::StatusOr<ValuePtr>& value) {
+        waiting_.erase(id);
+        if (!value.ok()) return SendError(id, value.status());
+        v1::DaemonFrame response;
+        // Cannot fail: the session lasts as long as this connection.
+        handlers_
+            .Lend(session_, **value, *response.mutable_get()->mutable_value())
+            .IgnoreError();
+        Send(id, response);
+        if (!take) return;
+        if (muted_) return handlers_.Restore(*value);
+        unconfirmed_takes_[id] = *value;
+      });
+  if (call != 0) waiting_[id] = call;
+}
+
+void LocalConnection::Fork() {
+  UniqueFd socket = reader_.TakeFd();
+  if (session_ == 0 || (socket.valid() && !IsUnixStreamSocket(socket.get()))) {
+    return HangUp(absl::InvalidArgumentError(
+        "A fork needs a session and a Unix stream socket."));
+  }
+  owner_.Adopt(std::move(socket), handlers_.ForkSession(session_));
+}
+
+void LocalConnection::Cancel(uint64_t id) {
+  if (const auto call = waiting_.find(id); call != waiting_.end()) {
+    handlers_.Cancel(call->second);
+  } else if (auto take = unconfirmed_takes_.extract(id)) {
+    handlers_.Restore(std::move(take.mapped()));
+  }
+}
+
+void LocalConnection::CancelWaits() {
+  // Each call removes itself as it fails.
+  while (!waiting_.empty()) handlers_.Cancel(waiting_.begin()->second);
+}
+
+void LocalConnection::OnRetired(uint64_t segment_id) {
+  if (opened_segments_.erase(segment_id) == 0) return;
+  v1::DaemonFrame notice;
+  notice.add_retired_segments(segment_id);
+  Send(0, notice);
+}
+
+void LocalConnection::Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd) {
+  if (muted_) return;
+  frame.set_id(id);
+  writer_.Add(frame, std::move(fd));
+  if (writer_.queued_bytes() > kMaxQueuedBytes) Mute();
+  if (!awaiting_room_) Flush();
+}
+
+void LocalConnection::SendError(uint64_t id, const absl::Status& status) {
+  v1::DaemonFrame frame;
+  frame.mutable_error()->set_code(status.raw_code());
+  frame.mutable_error()->set_message(status.message());
+  Send(id, frame);
+}
+
+void LocalConnection::Flush() {
+  // Reading goes on after a failure: a dead parent's last frame may be a fork.
+  if (writer_.Flush(socket_.get()) != 0) Mute();
+  const bool blocked = writer_.queued_bytes() > 0;
+  if (std::exchange(awaiting_room_, blocked) != blocked) {
+    WatchSocket().IgnoreError();  // Changing a watch needs no resources.
+  }
+}
+
+void LocalConnection::Mute() {
+  muted_ = true;
+  writer_ = FrameWriter();
+  shutdown(socket_.get(), SHUT_WR);
+  awaiting_room_ = false;
+  WatchSocket().IgnoreError();
+}
+
+void LocalConnection::HangUp(const absl::Status& reason) {
+  LOG(WARNING) << "Hanging up on client " << Quote(name_) << ": "
+               << reason.message();
+  SendError(0, reason);
+  hung_up_ = true;
+  Mute();
+  CancelWaits();
+  handlers_.EndSession(session_);
+}
+
+}  // namespace tensorlend::internal

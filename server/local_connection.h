@@ -1,0 +1,93 @@
+#ifndef TENSORLEND_SERVER_LOCAL_CONNECTION_H_
+#define TENSORLEND_SERVER_LOCAL_CONNECTION_H_
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "common/bounds.h"
+#include "common/frames.h"
+#include "common/unique_fd.h"
+#include "server/event_loop.h"
+#include "server/handlers.h"
+#include "tensorlend/v1/local.pb.h"
+
+namespace tensorlend::internal {
+
+// One client of the local socket. proto/tensorlend/v1/local.proto has the
+// protocol.
+class LocalConnection {
+ public:
+  // What a connection needs from whoever owns it.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    // Serves a forked child's socket, whose session is already open.
+    virtual void Adopt(UniqueFd socket, SessionId session) = 0;
+    // Destroys `connection`, whose client has gone.
+    virtual void Drop(LocalConnection& connection) = 0;
+  };
+
+  // With `session` 0, the client's hello opens one.
+  LocalConnection(EventLoop& loop, Handlers& handlers, Owner& owner,
+                  UniqueFd socket, SessionId session);
+  LocalConnection(const LocalConnection&) = delete;
+  LocalConnection& operator=(const LocalConnection&) = delete;
+  // Leaves the session open: only end-of-file proves that its holds can go.
+  ~LocalConnection();
+
+  // Starts serving. On failure nothing will ever be read.
+  absl::Status Start() { return WatchSocket(); }
+
+  // Tells the client, if it opened that segment.
+  void OnRetired(uint64_t segment_id);
+
+ private:
+  absl::Status WatchSocket();
+  void OnReady();
+  void HandleFrames();
+  void Handle(const v1::ClientFrame& frame);
+  absl::Status Dispatch(const v1::ClientFrame& frame);
+
+  absl::Status Hello(uint64_t id, const v1::HelloRequest& request);
+  absl::Status OpenSegment(uint64_t id, const v1::OpenSegmentRequest& request);
+  void Allocate(uint64_t id, const v1::AllocateRequest& request);
+  void Get(uint64_t id, const v1::GetRequest& request);
+  void Fork();
+  void Cancel(uint64_t id);
+  void CancelWaits();
+
+  void Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd = {});
+  void SendError(uint64_t id, const absl::Status& status);
+  void Flush();
+  // Stops writing, so that the client sees end-of-file.
+  void Mute();
+  // Stops serving a client that broke the protocol. Its holds stay.
+  void HangUp(const absl::Status& reason);
+
+  EventLoop& loop_;
+  Handlers& handlers_;
+  Owner& owner_;
+  UniqueFd socket_;
+  SessionId session_;
+  std::string name_;
+  bool greeted_ = false;
+  bool muted_ = false;
+  bool hung_up_ = false;
+  bool awaiting_room_ = false;
+
+  FrameReader reader_{kMaxRequestBytes};
+  FrameWriter writer_;
+
+  // By request id.
+  absl::btree_map<uint64_t, CallId> waiting_;
+  absl::flat_hash_map<uint64_t, ValuePtr> unconfirmed_takes_;
+  absl::flat_hash_set<uint64_t> opened_segments_;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_LOCAL_CONNECTION_H_

@@ -1,0 +1,42 @@
+#ifndef TENSORLEND_SERVER_LOCAL_FRONT_END_H_
+#define TENSORLEND_SERVER_LOCAL_FRONT_END_H_
+
+#include <memory>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/address.h"
+#include "common/unique_fd.h"
+#include "server/event_loop.h"
+#include "server/handlers.h"
+#include "server/local_connection.h"
+
+namespace tensorlend::internal {
+
+// Listens on the local socket, and owns its connections.
+class LocalFrontEnd final : public LocalConnection::Owner {
+ public:
+  static absl::StatusOr<std::unique_ptr<LocalFrontEnd>> Start(
+      EventLoop& loop, Handlers& handlers, const Address& address);
+  LocalFrontEnd(const LocalFrontEnd&) = delete;
+  LocalFrontEnd& operator=(const LocalFrontEnd&) = delete;
+  ~LocalFrontEnd() override;
+
+ private:
+  LocalFrontEnd(EventLoop& loop, Handlers& handlers, UniqueFd listener);
+
+  absl::Status WatchListener();
+  void Accept();
+  void Adopt(UniqueFd socket, SessionId session) override;
+  void Drop(LocalConnection& connection) override;
+
+  EventLoop& loop_;
+  Handlers& handlers_;
+  UniqueFd listener_;
+  EventLoop::TimerId resume_timer_;
+  absl::flat_hash_map<LocalConnection*, std::unique_ptr<LocalConnection>>
+      connections_;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_LOCAL_FRONT_END_H_

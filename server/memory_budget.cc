@@ -1,0 +1,85 @@
+#include "server/memory_budget.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "common/bounds.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+constexpr uint64_t kProgramBytes = 32 * kMiB;
+constexpr uint64_t kMinIndexBytes = 8 * kMiB;
+constexpr uint64_t kMaxIndexBytes = 8 * kGiB;
+
+// In a container, the mount may start part of the way down `group`, so a level
+// that is missing is skipped.
+uint64_t LeastLimit(const std::filesystem::path& mount,
+                    std::filesystem::path group, const char* file) {
+  uint64_t least = UINT64_MAX;
+  for (group = group.relative_path();; group = group.parent_path()) {
+    uint64_t limit = 0;
+    // No limit reads as "max".
+    if (std::ifstream(mount / group / file) >> limit) {
+      least = std::min(least, limit);
+    }
+    if (group.empty()) return least;
+  }
+}
+
+}  // namespace
+
+uint64_t AvailableMemory(const std::filesystem::path& root) {
+  uint64_t available =
+      static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
+  const std::filesystem::path mounts = root / "sys/fs/cgroup";
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const std::vector<std::string> fields =
+        absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    if (fields[1].empty()) {
+      available =
+          std::min(available, LeastLimit(mounts, fields[2], "memory.max"));
+    } else if (absl::StrContains(fields[1], "memory")) {
+      available = std::min(available, LeastLimit(mounts / fields[1], fields[2],
+                                                 "memory.limit_in_bytes"));
+    }
+  }
+  return available;
+}
+
+absl::StatusOr<MemoryBudget> PlanMemory(uint64_t available,
+                                        std::optional<uint64_t> requested) {
+  // The kernel's own records of shared pages take about 0.5% of them.
+  const uint64_t overhead = kProgramBytes + (available / 100);
+  const uint64_t most =
+      available - std::min(available, overhead + (2 * kMinIndexBytes));
+  const uint64_t tensor_bytes =
+      requested.value_or(RoundDown(std::min(available / 2, most), kMiB));
+  if (requested.has_value() && *requested < 64 * kKiB) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The memory limit of %s is below the least allowed, 64 KiB.",
+        FormatBytes(*requested)));
+  }
+  if (tensor_bytes > most || tensor_bytes == 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The memory limit of %s does not fit: the daemon's cgroup or machine "
+        "has %s, which leaves at most %s for tensors.",
+        FormatBytes(tensor_bytes), FormatBytes(available), FormatBytes(most)));
+  }
+  return MemoryBudget{
+      .tensor_bytes = tensor_bytes,
+      .index_bytes =
+          std::min((available - overhead - tensor_bytes) / 2, kMaxIndexBytes)};
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,59 @@
+#include "server/sessions.h"
+
+#include <utility>
+
+namespace tensorlend::internal {
+
+void Session::Hold(const BlockPtr& block) {
+  Held& held = holds_[block->id()];
+  held.block = block;
+  ++held.count;
+  ++hold_count_;
+}
+
+bool Session::Release(uint64_t block_id) {
+  const auto held = holds_.find(block_id);
+  if (held == holds_.end()) return false;
+  --hold_count_;
+  if (--held->second.count == 0) holds_.erase(held);
+  return true;
+}
+
+BlockPtr Session::Find(uint64_t block_id) const {
+  const auto held = holds_.find(block_id);
+  return held == holds_.end() ? nullptr : held->second.block;
+}
+
+void Session::CopyHoldsFrom(const Session& other) {
+  holds_ = other.holds_;
+  hold_count_ = other.hold_count_;
+}
+
+uint64_t Session::HeldBytes(std::optional<Device> device) const {
+  uint64_t bytes = 0;
+  for (const auto& [id, held] : holds_) {
+    if (!device.has_value() || held.block->device() == *device) {
+      bytes += held.block->extent().size;
+    }
+  }
+  return bytes;
+}
+
+SessionId Sessions::Open(std::string name) {
+  SessionId id = 0;
+  while (id == 0 || sessions_.contains(id)) {
+    id = absl::Uniform<SessionId>(random_);
+  }
+  sessions_[id].set_name(std::move(name));
+  return id;
+}
+
+absl::StatusOr<Session*> Sessions::Find(SessionId id) {
+  const auto session = sessions_.find(id);
+  if (session != sessions_.end()) return &session->second;
+  return absl::FailedPreconditionError(
+      id == 0 ? "This call needs a session, and names none."
+              : "The session has ended, or is from another run of the daemon.");
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,95 @@
+#ifndef TENSORLEND_SERVER_STORE_H_
+#define TENSORLEND_SERVER_STORE_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "common/layout.h"
+#include "onnxruntime_cxx_api.h"
+#include "server/event_loop.h"
+#include "server/pool.h"
+#include "server/sessions.h"
+
+namespace tensorlend::internal {
+
+struct StoredTensor {
+  std::string name;
+  Spec spec;
+  BlockPtr block;  // Null if there are no elements.
+  uint64_t byte_offset = 0;
+  Ort::Value ort{nullptr};  // Over the bytes in `block`.
+};
+
+// Never changes once it is in the store.
+struct StoredValue {
+  uint64_t serial = 0;
+  std::string name;
+  std::string meta;
+  std::vector<StoredTensor> tensors;
+  std::shared_ptr<const std::string> publisher;
+  Instant expires = kNever;
+  SessionId scope = 0;  // Whom it goes with, if anyone.
+  bool bundle = false;
+  bool writable = false;
+
+  uint64_t nbytes() const;
+  // An estimate of the daemon's own memory that the value takes.
+  uint64_t index_bytes() const;
+};
+
+using ValuePtr = std::shared_ptr<const StoredValue>;
+
+// The published values, by serial and by name. Removes them when they expire.
+class Store {
+ public:
+  // The bytes in stored values, by device and publisher.
+  using Ledger = std::map<std::pair<Device, std::string>, uint64_t>;
+
+  explicit Store(EventLoop& loop) : loop_(loop) {}
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  ~Store() { loop_.Cancel(expiry_timer_); }
+
+  // Replaces the value with the same name, if there is one.
+  void Insert(ValuePtr value);
+  // `value` must be in the store.
+  void Remove(const StoredValue& value);
+  void RemoveScopedTo(SessionId session);
+
+  // These return null if there is no such value.
+  ValuePtr Find(uint64_t serial) const;
+  ValuePtr Find(std::string_view name) const;
+
+  // Up to `limit` values whose names start with `prefix` and follow `after`.
+  std::vector<ValuePtr> List(std::string_view prefix, std::string_view after,
+                             size_t limit) const;
+
+  size_t size() const { return by_serial_.size(); }
+  uint64_t index_bytes() const { return index_bytes_; }
+  const Ledger& ledger() const { return ledger_; }
+
+ private:
+  void Account(const StoredValue& value, bool adding);
+  void ScheduleExpiry();
+
+  EventLoop& loop_;
+  // Trees, not hash tables: a rehash of a million entries would stall the loop.
+  absl::btree_map<uint64_t, ValuePtr> by_serial_;
+  absl::btree_map<std::string_view, uint64_t> by_name_;
+  absl::btree_set<std::pair<Instant, uint64_t>> by_expiry_;
+  absl::btree_set<std::pair<SessionId, uint64_t>> by_scope_;
+  EventLoop::TimerId expiry_timer_ = {kNever, 0};
+  Ledger ledger_;
+  uint64_t index_bytes_ = 0;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_STORE_H_

@@ -1,0 +1,70 @@
+#include "server/usage.h"
+
+#include <algorithm>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "common/messages.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+
+std::string DescribeHolders(Device device, const Sessions& sessions,
+                            const Store& store) {
+  constexpr size_t kShown = 5;
+  struct Holder {
+    uint64_t bytes;
+    std::string_view name;
+    std::string_view kind;
+  };
+  std::vector<Holder> holders;
+  for (const auto& [id, session] : sessions.all()) {
+    const uint64_t bytes = session.HeldBytes(device);
+    if (bytes > 0) holders.push_back({bytes, session.name(), "views held by"});
+  }
+  for (const auto& [key, bytes] : store.ledger()) {
+    if (key.first != device) continue;
+    holders.push_back({bytes, key.second, "values put by"});
+  }
+  if (holders.empty()) return "";
+  std::ranges::sort(holders, std::greater(), &Holder::bytes);
+  holders.resize(std::min(holders.size(), kShown));
+  std::string text = " Largest holders:";
+  for (const Holder& holder : holders) {
+    absl::StrAppendFormat(&text, " %s %s, %s;", holder.kind, Quote(holder.name),
+                          FormatBytes(holder.bytes));
+  }
+  text.back() = '.';
+  return text;
+}
+
+void WriteUsage(const Allocator& allocator, const Sessions& sessions,
+                v1::StatsResponse& out) {
+  // Keeps the response under gRPC's default limit, whatever the names.
+  constexpr int kMaxClients = 2000;
+  for (const auto& [device, pool] : allocator.pools()) {
+    v1::StatsResponse::DeviceStats& stats = *out.add_devices();
+    WriteDevice(device, *stats.mutable_device());
+    stats.set_used_bytes(pool->used_bytes());
+    stats.set_pooled_bytes(pool->pooled_bytes());
+    stats.set_limit_bytes(pool->limit_bytes());
+    stats.set_segments(pool->segment_count());
+  }
+  for (const auto& [id, session] : sessions.all()) {
+    v1::StatsResponse::ClientStats& stats = *out.add_clients();
+    stats.set_name(session.name());
+    stats.set_leases(session.hold_count());
+    stats.set_held_bytes(session.HeldBytes());
+    out.set_leases(out.leases() + session.hold_count());
+  }
+  auto& clients = *out.mutable_clients();
+  std::sort(clients.pointer_begin(), clients.pointer_end(),
+            [](const auto* a, const auto* b) {
+              return a->held_bytes() > b->held_bytes();
+            });
+  while (clients.size() > kMaxClients) clients.RemoveLast();
+}
+
+}  // namespace tensorlend::internal

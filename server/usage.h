@@ -1,0 +1,24 @@
+// Reports on who uses the daemon's memory.
+#ifndef TENSORLEND_SERVER_USAGE_H_
+#define TENSORLEND_SERVER_USAGE_H_
+
+#include <string>
+
+#include "server/allocator.h"
+#include "server/sessions.h"
+#include "server/store.h"
+#include "tensorlend/v1/store.pb.h"
+
+namespace tensorlend::internal {
+
+// Returns " Largest holders: ...", or nothing if nobody holds anything.
+std::string DescribeHolders(Device device, const Sessions& sessions,
+                            const Store& store);
+
+// Fills in the devices, clients and leases.
+void WriteUsage(const Allocator& allocator, const Sessions& sessions,
+                v1::StatsResponse& out);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_USAGE_H_
