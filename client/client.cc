@@ -1,0 +1,146 @@
+#include "tensorlend/client.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "client/fetch.h"
+#include "client/link.h"
+#include "client/publish.h"
+#include "common/messages.h"
+#include "common/ref.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend {
+namespace {
+
+template <typename Kind>
+absl::StatusOr<Kind> Expect(absl::StatusOr<Value> value, std::string_view key) {
+  TL_RETURN_IF_ERROR(value.status());
+  if (auto* wanted = std::get_if<Kind>(&*value)) return std::move(*wanted);
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s is %s.", internal::Quote(key),
+                      std::holds_alternative<Bundle>(*value)
+                          ? "a bundle, not a single tensor"
+                          : "a single tensor, not a bundle"));
+}
+
+absl::Status CheckTimeout(absl::Duration timeout) {
+  return internal::ReadSeconds("timeout", absl::ToDoubleSeconds(timeout))
+      .status();
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Client::Connect(ConnectOptions options) {
+  TL_ASSIGN_OR_RETURN(internal::Address address,
+                      internal::Address::Resolve(options.address));
+  TL_RETURN_IF_ERROR(internal::CheckLabel("client name", options.name));
+  TL_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  auto link =
+      std::make_unique<internal::Link>(std::move(address), std::move(options));
+  TL_RETURN_IF_ERROR(link->Connect().status());
+  return Client(std::move(link));
+}
+
+Client::Client(std::unique_ptr<internal::Link> link) : link_(std::move(link)) {}
+Client::Client(Client&& other) noexcept = default;
+Client& Client::operator=(Client&& other) noexcept = default;
+Client::~Client() = default;
+
+absl::StatusOr<std::string> Client::Put(const Value& value,
+                                        const PutOptions& options) {
+  return internal::Publish(*link_, value, options);
+}
+
+absl::StatusOr<Tensor> Client::Empty(absl::Span<const int64_t> shape,
+                                     DType dtype, Device device,
+                                     absl::Duration timeout) {
+  internal::TensorState state = {.copied = link_->copied()};
+  TL_ASSIGN_OR_RETURN(state.view.spec,
+                      internal::MakeSpec(dtype, shape, device));
+  TL_RETURN_IF_ERROR(CheckTimeout(timeout));
+  TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
+  TL_ASSIGN_OR_RETURN(
+      auto leases,
+      internal::Allocate(*link_, connection, {state.view.spec}, timeout));
+  state.lease = std::move(leases.at(0));
+  return internal::TensorState::Wrap(std::move(state));
+}
+
+absl::StatusOr<Value> Client::Get(std::string_view key,
+                                  const GetOptions& options) {
+  return internal::Fetch(*link_, key, options, /*take=*/false);
+}
+
+absl::StatusOr<Tensor> Client::GetTensor(std::string_view key,
+                                         const GetOptions& options) {
+  return Expect<Tensor>(Get(key, options), key);
+}
+
+absl::StatusOr<Bundle> Client::GetBundle(std::string_view key,
+                                         const GetOptions& options) {
+  return Expect<Bundle>(Get(key, options), key);
+}
+
+absl::StatusOr<Value> Client::Take(std::string_view key,
+                                   const GetOptions& options) {
+  return internal::Fetch(*link_, key, options, /*take=*/true);
+}
+
+absl::Status Client::Delete(std::string_view key) {
+  TL_RETURN_IF_ERROR(internal::CheckKey(key));
+  v1::ClientFrame request;
+  request.mutable_remove()->set_key(key);
+  return link_->Call(request).status();
+}
+
+absl::StatusOr<std::vector<std::string>> Client::List(std::string_view prefix) {
+  TL_RETURN_IF_ERROR(internal::CheckLabel("prefix", prefix));
+  // One connection throughout, so that all the pages are from one daemon.
+  TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
+  std::vector<std::string> names;
+  std::string token;
+  do {
+    v1::ClientFrame request;
+    request.mutable_list()->set_prefix(prefix);
+    request.mutable_list()->set_page_token(token);
+    TL_ASSIGN_OR_RETURN(const internal::Reply reply,
+                        link_->Call(*connection, request));
+    for (const auto& entry : reply.frame.list().entries()) {
+      names.push_back(entry.name());
+    }
+    token = reply.frame.list().next_page_token();
+  } while (!token.empty());
+  return names;
+}
+
+absl::StatusOr<Stats> Client::GetStats() {
+  v1::ClientFrame request;
+  request.mutable_stats();
+  TL_ASSIGN_OR_RETURN(const internal::Reply reply, link_->Call(request));
+  const v1::StatsResponse& response = reply.frame.stats();
+  Stats stats = {.values = response.values(),
+                 .leases = response.leases(),
+                 .waiters = response.waiters()};
+  for (const auto& of : response.devices()) {
+    TL_ASSIGN_OR_RETURN(const Device device, internal::ReadDevice(of.device()));
+    stats.devices.push_back({device, of.used_bytes(), of.pooled_bytes(),
+                             of.limit_bytes(), of.segments()});
+    stats.used_bytes += of.used_bytes();
+    stats.pooled_bytes += of.pooled_bytes();
+    stats.limit_bytes += of.limit_bytes();
+  }
+  for (const auto& of : response.clients()) {
+    stats.clients.push_back({of.name(), of.leases(), of.held_bytes()});
+  }
+  return stats;
+}
+
+void Client::Close() { link_->Close(/*wait=*/true); }
+
+uint64_t Client::copied_bytes() const { return *link_->copied(); }
+
+const std::string& Client::address() const { return link_->uri(); }
+
+}  // namespace tensorlend

@@ -1,0 +1,58 @@
+#ifndef TENSORLEND_CLIENT_CONNECTION_H_
+#define TENSORLEND_CLIENT_CONNECTION_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "client/fork_lock.h"
+#include "client/wire.h"
+#include "common/address.h"
+
+namespace tensorlend::internal {
+
+// A session with a daemon, owned by a client and by each of its leases. The
+// socket closes when the last of them goes, so end-of-file tells the daemon
+// that this process can touch none of its blocks. In a forked child it becomes
+// a session of the child's own, with the same holds. Thread-safe.
+class Connection final : ForkAware {
+ public:
+  // Tries once. Fails with Unavailable if nothing is listening yet.
+  static absl::StatusOr<std::shared_ptr<Connection>> Dial(
+      const Address& address);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() override;
+
+  // Says hello, unless this process already has. Needed before any call.
+  absl::Status Greet(const std::string& client_name, Patience patience);
+  bool greeted() const { return session_ != 0; }
+
+  Wire& wire() { return *wire_; }
+  const std::string& address() const { return address_; }
+  // These two are known once greeted.
+  uint64_t session() const { return session_; }
+  uint64_t incarnation() const { return incarnation_; }
+
+  // Counts a hold that the daemon has granted, and gives one up.
+  void AddHold() { ++holds_; }
+  void DropHold(uint64_t block_id);
+
+ private:
+  Connection(std::string address, UniqueFd socket);
+
+  void BeforeFork() override { wire_->BeforeFork(holds_ > 0); }
+  void AfterForkInParent() override { wire_->AfterForkInParent(); }
+  void AfterForkInChild() override;
+
+  std::string address_;
+  std::shared_ptr<Wire> wire_;
+  std::atomic<uint64_t> session_ = 0;
+  std::atomic<uint64_t> incarnation_ = 0;
+  std::atomic<uint64_t> holds_ = 0;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_CONNECTION_H_

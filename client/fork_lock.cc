@@ -1,0 +1,60 @@
+#include "client/fork_lock.h"
+
+#include <pthread.h>
+
+#include <cerrno>
+#include <set>
+
+#include "absl/base/no_destructor.h"
+
+namespace tensorlend::internal {
+namespace {
+
+struct Registry {
+  Registry();
+
+  void Tell(void (ForkAware::*event)()) const {
+    const int saved = errno;
+    for (ForkAware* object : objects) (object->*event)();
+    errno = saved;
+  }
+
+  std::mutex mutex;
+  std::set<ForkAware*> objects;
+};
+
+// Never destroyed: views may be dropped after static destructors have run.
+Registry& TheRegistry() {
+  static absl::NoDestructor<Registry> registry;
+  return *registry;
+}
+
+Registry::Registry() {
+  pthread_atfork(
+      [] {
+        TheRegistry().mutex.lock();
+        TheRegistry().Tell(&ForkAware::BeforeFork);
+      },
+      [] {
+        TheRegistry().Tell(&ForkAware::AfterForkInParent);
+        TheRegistry().mutex.unlock();
+      },
+      [] {
+        TheRegistry().Tell(&ForkAware::AfterForkInChild);
+        TheRegistry().mutex.unlock();
+      });
+}
+
+}  // namespace
+
+std::unique_lock<std::mutex> ForkLock() {
+  return std::unique_lock(TheRegistry().mutex);
+}
+
+void AddForkAware(ForkAware& object) { TheRegistry().objects.insert(&object); }
+
+void RemoveForkAware(ForkAware& object) {
+  TheRegistry().objects.erase(&object);
+}
+
+}  // namespace tensorlend::internal

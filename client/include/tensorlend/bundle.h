@@ -1,0 +1,48 @@
+#ifndef TENSORLEND_BUNDLE_H_
+#define TENSORLEND_BUNDLE_H_
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "tensorlend/tensor.h"
+
+namespace tensorlend {
+
+// Named tensors, in order, that are published as one value.
+class Bundle {
+ public:
+  using Member = std::pair<std::string, Tensor>;
+
+  Bundle() = default;
+  explicit Bundle(std::vector<Member> members, std::string ref = "",
+                  std::string meta = "");
+
+  // Fails with NotFound.
+  absl::StatusOr<Tensor> Find(std::string_view name) const;
+
+  size_t size() const { return members_.size(); }
+  auto begin() const { return members_.begin(); }
+  auto end() const { return members_.end(); }
+
+  // Those of the value that this bundle came from; otherwise empty.
+  const std::string& ref() const { return ref_; }
+  const std::string& meta() const { return meta_; }
+
+ private:
+  std::vector<Member> members_;
+  absl::flat_hash_map<std::string, size_t> index_;
+  std::string ref_;
+  std::string meta_;
+};
+
+using Value = std::variant<Tensor, Bundle>;
+
+}  // namespace tensorlend
+
+#endif  // TENSORLEND_BUNDLE_H_

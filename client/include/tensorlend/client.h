@@ -1,0 +1,159 @@
+#ifndef TENSORLEND_CLIENT_H_
+#define TENSORLEND_CLIENT_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "tensorlend/bundle.h"
+#include "tensorlend/tensor.h"
+
+namespace tensorlend {
+namespace internal {
+class Link;
+}  // namespace internal
+
+struct ConnectOptions {
+  // "unix:///dir/name.sock". Defaults to $TENSORLEND_ADDRESS, or else the
+  // user's default socket.
+  std::string address;
+  // Shown in statistics and errors. Defaults to the program's name and pid.
+  std::string name;
+  // How long to wait for the daemon, now and when reconnecting.
+  absl::Duration timeout = absl::Seconds(10);
+  // Called by a waiting thread after a signal, and every 100 ms. An error
+  // cancels that thread's call, which returns it.
+  std::function<absl::Status()> check_interrupt;
+};
+
+struct PutOptions {
+  // Replaces, atomically, a value that has this name.
+  std::string name;
+  // Defaults to where each tensor is.
+  std::optional<Device> device;
+  // A JSON object, or empty.
+  std::string meta;
+  // Defaults to for ever when named, and 10 minutes when not.
+  std::optional<absl::Duration> ttl;
+  // Delete the value when this client closes or its process ends.
+  bool scoped = false;
+  // Allow Mode::kReadWrite. Nothing synchronises the writers and readers.
+  bool is_mutable = false;
+  // How long to wait for memory.
+  absl::Duration timeout;
+};
+
+enum class Mode : uint8_t {
+  kRead,       // The shared bytes, mapped read-only.
+  kCopy,       // A private, writable copy.
+  kReadWrite,  // The shared bytes of a mutable value.
+};
+
+struct GetOptions {
+  Mode mode = Mode::kRead;
+  // Defaults to where each tensor is.
+  std::optional<Device> device;
+  // A ref: only a value published after that one will do.
+  std::string newer_than;
+  // How long to wait for the name to have a value that will do.
+  absl::Duration timeout;
+};
+
+// The fields are those of StatsResponse, in proto/tensorlend/v1/store.proto.
+struct Stats {
+  struct OfDevice {
+    Device device;
+    uint64_t used_bytes = 0;
+    uint64_t pooled_bytes = 0;
+    uint64_t limit_bytes = 0;
+    uint64_t segments = 0;
+  };
+  struct OfClient {
+    std::string name;
+    uint64_t leases = 0;
+    uint64_t held_bytes = 0;
+  };
+  // Totals over the devices.
+  uint64_t used_bytes = 0;
+  uint64_t pooled_bytes = 0;
+  uint64_t limit_bytes = 0;
+  uint64_t values = 0;
+  uint64_t leases = 0;
+  uint64_t waiters = 0;
+  std::vector<OfDevice> devices;
+  std::vector<OfClient> clients;
+};
+
+// A connection to a daemon. Thread-safe, and usable on both sides of a fork().
+//
+// Any call may fail with InvalidArgument, or with Unavailable if the daemon
+// dies or the client is closed. After the daemon dies, the next call
+// reconnects.
+class Client {
+ public:
+  // Fails with Unavailable if no daemon answers in time, or PermissionDenied.
+  static absl::StatusOr<Client> Connect(ConnectOptions options = {});
+
+  // A client that has been moved from may only be assigned to or destroyed.
+  Client(Client&& other) noexcept;
+  Client& operator=(Client&& other) noexcept;
+  // Closes, without waiting for the daemon.
+  ~Client();
+
+  // Publishes `value` and returns its ref. Copies once each tensor that is not
+  // yet in the daemon's memory. Fails with ResourceExhausted.
+  absl::StatusOr<std::string> Put(const Value& value,
+                                  const PutOptions& options = {});
+
+  // Returns a writable buffer, with unspecified contents, that Put will not
+  // need to copy. Fails with ResourceExhausted.
+  absl::StatusOr<Tensor> Empty(absl::Span<const int64_t> shape,
+                               DType dtype = DType::kFloat32,
+                               Device device = {}, absl::Duration timeout = {});
+
+  // `key` is a name or a ref. Fails with NotFound, DeadlineExceeded after
+  // waiting, or PermissionDenied for kReadWrite on an immutable value.
+  absl::StatusOr<Value> Get(std::string_view key,
+                            const GetOptions& options = {});
+  // These also fail, with InvalidArgument, if the value is of the other kind.
+  absl::StatusOr<Tensor> GetTensor(std::string_view key,
+                                   const GetOptions& options = {});
+  absl::StatusOr<Bundle> GetBundle(std::string_view key,
+                                   const GetOptions& options = {});
+
+  // Gets and deletes in one step. A take that fails leaves the value in place.
+  absl::StatusOr<Value> Take(std::string_view key,
+                             const GetOptions& options = {});
+
+  // Views of the value stay valid. Fails with NotFound.
+  absl::Status Delete(std::string_view key);
+
+  // Returns the names that start with `prefix`, in byte order.
+  absl::StatusOr<std::vector<std::string>> List(std::string_view prefix = "");
+
+  absl::StatusOr<Stats> GetStats();
+
+  // Ends this client's waits and deletes its scoped values. Its views stay
+  // valid.
+  void Close();
+
+  // The bytes copied by this client and from its tensors.
+  uint64_t copied_bytes() const;
+  const std::string& address() const;
+
+ private:
+  explicit Client(std::unique_ptr<internal::Link> link);
+
+  std::unique_ptr<internal::Link> link_;
+};
+
+}  // namespace tensorlend
+
+#endif  // TENSORLEND_CLIENT_H_

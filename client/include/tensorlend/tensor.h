@@ -1,0 +1,78 @@
+#ifndef TENSORLEND_TENSOR_H_
+#define TENSORLEND_TENSOR_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "dlpack/dlpack.h"
+#include "tensorlend/device.h"
+#include "tensorlend/dtype.h"
+
+namespace tensorlend {
+namespace internal {
+struct TensorState;
+}  // namespace internal
+
+// A view of a tensor's memory, shared or private. Copies are cheap and refer to
+// the same bytes, which stay valid while any copy or export is alive, whatever
+// happens to the value, the client or the daemon. Thread-safe. Destroying a
+// Tensor never waits for the daemon.
+class Tensor {
+ public:
+  // Wraps row-major elements without copying. The tensor keeps `owner`; with no
+  // owner, `data` must outlive it.
+  static absl::StatusOr<Tensor> Borrow(const void* data, DType dtype,
+                                       absl::Span<const int64_t> shape,
+                                       std::shared_ptr<const void> owner = {},
+                                       Device device = {});
+
+  // Wrap a DLPack tensor of any layout without copying. They take ownership
+  // even on failure.
+  static absl::StatusOr<Tensor> FromDLPack(DLManagedTensorVersioned* managed);
+  static absl::StatusOr<Tensor> FromDLPack(DLManagedTensor* managed);
+
+  // The caller must call the result's deleter, from any thread.
+  absl::StatusOr<DLManagedTensorVersioned*> ToDLPack() const;
+  // The same, but with no way to mark the tensor read-only.
+  absl::StatusOr<DLManagedTensor*> ToLegacyDLPack() const;
+
+  // Returns this tensor if it is on `device`, and otherwise a copy there.
+  absl::StatusOr<Tensor> To(Device device) const;
+  // Returns a private, writable, row-major copy in CPU memory.
+  absl::StatusOr<Tensor> Copy() const;
+
+  DType dtype() const;
+  Device device() const;
+  absl::Span<const int64_t> shape() const;
+  size_t nbytes() const;
+  // True except for some tensors from FromDLPack.
+  bool is_row_major() const;
+
+  // A buffer from Client::Empty becomes read-only, and moves to a read-only
+  // address, once it is published as immutable.
+  bool readonly() const;
+  // The first element; null if there are none.
+  const void* data() const;
+  // Null if the tensor is read-only.
+  void* mutable_data() const;
+
+  // Those of the value that this tensor came from; otherwise empty.
+  const std::string& ref() const;
+  const std::string& meta() const;
+
+ private:
+  friend struct internal::TensorState;
+  explicit Tensor(std::shared_ptr<const internal::TensorState> state)
+      : state_(std::move(state)) {}
+
+  std::shared_ptr<const internal::TensorState> state_;
+};
+
+}  // namespace tensorlend
+
+#endif  // TENSORLEND_TENSOR_H_

@@ -1,0 +1,114 @@
+#include "client/link.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
+
+namespace tensorlend::internal {
+namespace {
+
+// What the daemon may take to answer, beyond a call's own timeout.
+constexpr absl::Duration kGrace = absl::Seconds(10);
+constexpr absl::Duration kGoodbyeGrace = absl::Seconds(1);
+
+}  // namespace
+
+Link::Link(Address address, ConnectOptions options)
+    : address_(std::move(address)),
+      uri_(address_.uri()),
+      options_(std::move(options)),
+      check_([this] {
+        TL_RETURN_IF_ERROR(CheckOpen());
+        return options_.check_interrupt ? options_.check_interrupt()
+                                        : absl::OkStatus();
+      }) {}
+
+absl::Status Link::CheckOpen() const {
+  return closed_ ? absl::UnavailableError("The client is closed.")
+                 : absl::OkStatus();
+}
+
+Patience Link::PatienceFor(absl::Duration timeout) const {
+  return {.deadline = Now() + timeout + kGrace, .check = &check_};
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Link::Connect() {
+  std::shared_ptr<Connection> current;
+  {
+    const auto lock = ForkLock();
+    current = connection_;
+  }
+  if (current != nullptr && current->wire().alive()) {
+    // A forked child has yet to greet.
+    const absl::Status status =
+        current->greeted() ? absl::OkStatus()
+                           : current->Greet(options_.name, PatienceFor());
+    if (status.ok()) return current;
+    if (current->wire().alive()) return status;
+  }
+  TL_ASSIGN_OR_RETURN(std::shared_ptr<Connection> fresh, Redial());
+  // Whichever connection is not kept dies after the lock is released.
+  const auto lock = ForkLock();
+  TL_RETURN_IF_ERROR(CheckOpen());
+  if (connection_ == current) connection_.swap(fresh);
+  return connection_;
+}
+
+absl::StatusOr<std::shared_ptr<Connection>> Link::Redial() {
+  const Instant deadline = Now() + options_.timeout;
+  for (absl::Duration pause = absl::Milliseconds(1);;
+       pause = std::min(2 * pause, absl::Milliseconds(50))) {
+    TL_RETURN_IF_ERROR(check_());
+    absl::StatusOr<std::shared_ptr<Connection>> connection =
+        Connection::Dial(address_);
+    absl::Status status = connection.status();
+    if (connection.ok()) {
+      status =
+          (*connection)
+              ->Greet(options_.name,
+                      {.deadline = std::max(deadline, Now() + absl::Seconds(2)),
+                       .check = &check_});
+    }
+    if (status.ok()) return connection;
+    if (IsDeadlineExceeded(status)) {
+      return absl::UnavailableError(absl::StrCat(uri_, ": ", status.message()));
+    }
+    if (!IsUnavailable(status) || Now() >= deadline) return status;
+    absl::SleepFor(std::min(pause, deadline - Now()));
+  }
+}
+
+absl::StatusOr<Reply> Link::Call(Connection& connection,
+                                 v1::ClientFrame& request,
+                                 absl::Duration timeout) {
+  absl::StatusOr<Reply> reply =
+      connection.wire().Call(request, PatienceFor(timeout));
+  if (IsCancelled(reply.status())) TL_RETURN_IF_ERROR(CheckOpen());
+  return reply;
+}
+
+absl::StatusOr<Reply> Link::Call(v1::ClientFrame& request) {
+  TL_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
+  return Call(*connection, request);
+}
+
+void Link::Close(bool wait) {
+  std::shared_ptr<Connection> connection;
+  {
+    const auto lock = ForkLock();
+    closed_ = true;
+    connection.swap(connection_);
+  }
+  if (connection == nullptr || !connection->greeted()) return;
+  v1::ClientFrame request;
+  request.mutable_goodbye();
+  if (!wait) return connection->wire().SendUnanswered(request);
+  // If the daemon is gone, so is all that a goodbye would end.
+  connection->wire()
+      .Call(request, {.deadline = Now() + kGoodbyeGrace})
+      .IgnoreError();
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,59 @@
+#ifndef TENSORLEND_CLIENT_LINK_H_
+#define TENSORLEND_CLIENT_LINK_H_
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "client/connection.h"
+#include "client/tensor_state.h"
+#include "common/address.h"
+#include "tensorlend/client.h"
+
+namespace tensorlend::internal {
+
+// What a client keeps from one connection to the next. Thread-safe.
+class Link {
+ public:
+  Link(Address address, ConnectOptions options);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  ~Link() { Close(/*wait=*/false); }
+
+  // Returns a connection that is ready for calls, waiting for the daemon if a
+  // new one is needed.
+  absl::StatusOr<std::shared_ptr<Connection>> Connect();
+
+  // Makes a call that the daemon may take up to `timeout` to answer.
+  absl::StatusOr<Reply> Call(Connection& connection, v1::ClientFrame& request,
+                             absl::Duration timeout = {});
+  // Connects first.
+  absl::StatusOr<Reply> Call(v1::ClientFrame& request);
+
+  // How long to wait for such a call before concluding that the daemon is
+  // stuck.
+  Patience PatienceFor(absl::Duration timeout = {}) const;
+
+  void Close(bool wait);
+
+  const std::string& uri() const { return uri_; }
+  const std::string& name() const { return options_.name; }
+  const std::shared_ptr<CopyCounter>& copied() const { return copied_; }
+
+ private:
+  absl::StatusOr<std::shared_ptr<Connection>> Redial();
+  absl::Status CheckOpen() const;
+
+  Address address_;
+  std::string uri_;
+  ConnectOptions options_;
+  std::function<absl::Status()> check_;
+  std::shared_ptr<CopyCounter> copied_ = std::make_shared<CopyCounter>(0);
+  std::atomic<bool> closed_ = false;
+  std::shared_ptr<Connection> connection_;  // Guarded by ForkLock().
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_LINK_H_

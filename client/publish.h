@@ -1,0 +1,26 @@
+// Getting tensors into the daemon.
+#ifndef TENSORLEND_CLIENT_PUBLISH_H_
+#define TENSORLEND_CLIENT_PUBLISH_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/lease.h"
+#include "client/link.h"
+#include "tensorlend/client.h"
+
+namespace tensorlend::internal {
+
+// Returns a fresh, writable lease for each spec; null where it has no elements.
+absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
+    Link& link, const std::shared_ptr<Connection>& connection,
+    const std::vector<Spec>& specs, absl::Duration timeout);
+
+// Client::Put.
+absl::StatusOr<std::string> Publish(Link& link, const Value& value,
+                                    const PutOptions& options);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_PUBLISH_H_

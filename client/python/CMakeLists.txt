@@ -1,0 +1,22 @@
+# Assembles an importable package in <build>/python/tensorlend.
+set(package ${PROJECT_BINARY_DIR}/python/tensorlend)
+
+nanobind_add_module(tensorlend_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+  NB_DOMAIN tensorlend
+  bind_client.cc bind_tensor.cc buffers.cc capsules.cc interpreter.cc module.cc write_fault.cc)
+set_target_properties(tensorlend_core PROPERTIES
+  OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+target_compile_definitions(tensorlend_core PRIVATE TENSORLEND_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tensorlend_core PRIVATE tensorlend_client)
+
+file(MAKE_DIRECTORY ${package}/bin)
+file(GLOB sources CONFIGURE_DEPENDS tensorlend/*.py tensorlend/*.pyi tensorlend/py.typed)
+foreach(source IN LISTS sources)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/tensorlend-daemon
+  ${package}/bin/tensorlend-daemon SYMBOLIC)
+
+add_custom_target(tensorlend_python ALL)
+add_dependencies(tensorlend_python tensorlend_core tensorlend_daemon)

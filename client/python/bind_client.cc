@@ -1,0 +1,184 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "client/python/bindings.h"
+#include "common/messages.h"
+#include "common/ref.h"
+#include "common/text.h"
+#include "tensorlend/client.h"
+
+namespace tensorlend::python {
+namespace {
+
+// None is for ever.
+absl::Duration Seconds(std::string_view what, nb::handle seconds) {
+  if (seconds.is_none()) return absl::InfiniteDuration();
+  double number = 0;
+  if (!nb::try_cast(seconds, number)) {
+    Raise(absl::InvalidArgumentError(
+        absl::StrFormat("The %s must be a number of seconds or None, not %s.",
+                        what, nb::inst_name(seconds).c_str())));
+  }
+  return Check(internal::ReadSeconds(what, number));
+}
+
+std::optional<Device> OptionalDevice(nb::handle name) {
+  if (name.is_none()) return std::nullopt;
+  return Check(ParseDevice(Text("device", name)));
+}
+
+Mode ParseMode(nb::handle mode) {
+  const std::string name = Text("mode", mode);
+  if (name == "r") return Mode::kRead;
+  if (name == "c") return Mode::kCopy;
+  if (name == "r+") return Mode::kReadWrite;
+  Raise(absl::InvalidArgumentError(
+      absl::StrFormat(R"(The mode is %s; it must be "r", "c" or "r+".)",
+                      internal::Quote(name))));
+}
+
+// `value` is a Tensor, or a dict of them.
+Value ValueFromPython(nb::handle value) {
+  if (!nb::isinstance<nb::dict>(value)) return nb::cast<const Tensor&>(value);
+  std::vector<Bundle::Member> members;
+  for (const auto [name, tensor] : nb::borrow<nb::dict>(value)) {
+    members.emplace_back(Text("member name", name),
+                         nb::cast<const Tensor&>(tensor));
+  }
+  return Bundle(std::move(members));
+}
+
+// A Tensor, or for a bundle, (members, ref, meta).
+nb::object ValueToPython(Value value) {
+  if (auto* tensor = std::get_if<Tensor>(&value)) {
+    return ToPython(std::move(*tensor));
+  }
+  const Bundle& bundle = std::get<Bundle>(value);
+  const nb::dict members;
+  for (const auto& [name, tensor] : bundle) {
+    members[nb::cast(name)] = ToPython(tensor);
+  }
+  return nb::make_tuple(members, bundle.ref(), bundle.meta());
+}
+
+Client Connect(nb::handle address, nb::handle name, nb::handle timeout) {
+  const ConnectOptions options = {.address = Text("address", address),
+                                  .name = Text("client name", name),
+                                  .timeout = Seconds("timeout", timeout),
+                                  .check_interrupt = CheckSignals};
+  return CheckWithoutGil([&] { return Client::Connect(options); });
+}
+
+std::string Put(Client& self, nb::handle value, nb::handle name,
+                nb::handle device, nb::handle meta, nb::handle ttl, bool scoped,
+                bool is_mutable, nb::handle timeout) {
+  PutOptions options = {.name = Text("name", name),
+                        .device = OptionalDevice(device),
+                        .meta = Text("metadata", meta),
+                        .scoped = scoped,
+                        .is_mutable = is_mutable,
+                        .timeout = Seconds("timeout", timeout)};
+  if (!name.is_none()) Check(internal::CheckName(options.name));
+  if (!ttl.is(nb::ellipsis())) options.ttl = Seconds("ttl", ttl);
+  const Value tensors = ValueFromPython(value);
+  return CheckWithoutGil([&] { return self.Put(tensors, options); });
+}
+
+nb::object Fetch(Client& self, nb::handle key, nb::handle mode,
+                 nb::handle device, nb::handle newer_than, nb::handle timeout,
+                 bool take) {
+  const std::string name = Text("name", key);
+  const GetOptions options = {.mode = ParseMode(mode),
+                              .device = OptionalDevice(device),
+                              .newer_than = Text("newer_than", newer_than),
+                              .timeout = Seconds("timeout", timeout)};
+  return ValueToPython(CheckWithoutGil([&] {
+    return take ? self.Take(name, options) : self.Get(name, options);
+  }));
+}
+
+nb::object Empty(Client& self, const std::vector<int64_t>& shape,
+                 nb::handle dtype_name, nb::handle device_name,
+                 nb::handle seconds) {
+  const DType dtype = Check(ParseDType(Text("dtype", dtype_name)));
+  const Device device = OptionalDevice(device_name).value_or(Device{});
+  const absl::Duration timeout = Seconds("timeout", seconds);
+  return ToPython(CheckWithoutGil(
+      [&] { return self.Empty(shape, dtype, device, timeout); }));
+}
+
+template <typename Usage>
+nb::dict UsageToPython(const Usage& usage) {
+  nb::dict out;
+  out["used_bytes"] = usage.used_bytes;
+  out["pooled_bytes"] = usage.pooled_bytes;
+  out["limit_bytes"] = usage.limit_bytes;
+  return out;
+}
+
+nb::dict GetStats(Client& self) {
+  const Stats stats = CheckWithoutGil([&] { return self.GetStats(); });
+  const nb::dict devices;
+  for (const Stats::OfDevice& device : stats.devices) {
+    const nb::dict entry = UsageToPython(device);
+    entry["segments"] = device.segments;
+    devices[DeviceName(device.device).c_str()] = entry;
+  }
+  nb::list clients;
+  for (const Stats::OfClient& client : stats.clients) {
+    const nb::dict entry;
+    entry["name"] = client.name;
+    entry["leases"] = client.leases;
+    entry["held_bytes"] = client.held_bytes;
+    clients.append(entry);
+  }
+  nb::dict out = UsageToPython(stats);
+  out["values"] = stats.values;
+  out["leases"] = stats.leases;
+  out["waiters"] = stats.waiters;
+  out["devices"] = devices;
+  out["clients"] = clients;
+  return out;
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  // Any object, None included: the functions above give the errors.
+  const auto any = nb::arg().none();
+  module.def("connect", &Connect, any, any, any);
+  nb::class_<Client>(module, "Client")
+      .def("put", &Put, any, any, any, any, any, any, any, any)
+      .def("fetch", &Fetch, any, any, any, any, any, any)
+      .def("empty", &Empty, any, any, any, any)
+      .def(
+          "delete",
+          [](Client& self, nb::handle key) {
+            const std::string name = Text("name", key);
+            CheckWithoutGil([&] { return self.Delete(name); });
+          },
+          any)
+      .def(
+          "list",
+          [](Client& self, nb::handle prefix) {
+            const std::string text = Text("prefix", prefix);
+            return CheckWithoutGil([&] { return self.List(text); });
+          },
+          any)
+      .def("stats", &GetStats)
+      .def("close",
+           [](Client& self) {
+             const GilReleased released;
+             self.Close();
+           })
+      .def_prop_ro("copied_bytes", &Client::copied_bytes)
+      .def_prop_ro("address", &Client::address);
+}
+
+}  // namespace tensorlend::python

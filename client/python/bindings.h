@@ -1,0 +1,18 @@
+// The extension's classes. tensorlend/_core.pyi has their signatures.
+#ifndef TENSORLEND_CLIENT_PYTHON_BINDINGS_H_
+#define TENSORLEND_CLIENT_PYTHON_BINDINGS_H_
+
+#include "client/python/interpreter.h"
+#include "tensorlend/tensor.h"
+
+namespace tensorlend::python {
+
+void BindTensor(nb::module_& module);
+void BindClient(nb::module_& module);
+
+// Returns `tensor` as an instance of the public tensorlend.Tensor.
+nb::object ToPython(Tensor tensor);
+
+}  // namespace tensorlend::python
+
+#endif  // TENSORLEND_CLIENT_PYTHON_BINDINGS_H_

@@ -1,0 +1,50 @@
+"""Share tensors between processes with no copy.
+
+with tensorlend.serve(), tensorlend.connect() as client:
+    client.put(array, "frame")
+    view = client.get("frame").numpy()  # In any process, over the same bytes.
+"""
+
+from tensorlend import _core, _transit
+from tensorlend._bundle import Bundle
+from tensorlend._client import Client, connect
+from tensorlend._daemon import Daemon, serve
+from tensorlend._errors import (
+    AccessDeniedError,
+    DisconnectedError,
+    Error,
+    ExportError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfMemoryError,
+    TimedOutError,
+    UnsupportedTypeError,
+)
+from tensorlend._names import Device, DType
+from tensorlend._sources import from_dlpack
+from tensorlend._tensor import Tensor
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "AccessDeniedError",
+    "Bundle",
+    "Client",
+    "DType",
+    "Daemon",
+    "Device",
+    "DisconnectedError",
+    "Error",
+    "ExportError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "Tensor",
+    "TimedOutError",
+    "UnsupportedTypeError",
+    "connect",
+    "from_dlpack",
+    "serve",
+]
+
+_transit.register()

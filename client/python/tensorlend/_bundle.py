@@ -1,0 +1,82 @@
+"""Bundle: named tensors that are published as one value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorlend import _meta
+from tensorlend._errors import NotFoundError
+from tensorlend._tensor import Tensor
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    import onnxruntime
+    import torch
+
+
+class Bundle(Mapping[str, Tensor]):
+    """An ordered, read-only mapping of names to tensors. An int selects by position.
+
+    A bundle made from a list has the names "0", "1" and so on.
+    """
+
+    __module__ = "tensorlend"
+
+    def __init__(self, members: Mapping[str, Tensor]) -> None:
+        self._members = dict(members)
+        self._ordered = tuple(self._members.values())
+        self._ref = ""
+        self._meta = ""
+
+    def __getitem__(self, key: str | int) -> Tensor:
+        try:
+            return self._ordered[key] if isinstance(key, int) else self._members[key]
+        except LookupError:
+            raise NotFoundError(f"{self!r} has no member {key!r}.") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @property
+    def ref(self) -> str | None:
+        """The ref of the value that this came from, if any."""
+        return self._ref or None
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A new copy of the value's metadata; empty if it has none."""
+        return _meta.decode(self._meta)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._ordered)
+
+    def numpy(self) -> dict[str, npt.NDArray[Any]]:
+        """Returns each member's Tensor.numpy()."""
+        return {name: tensor.numpy() for name, tensor in self._members.items()}
+
+    def torch(self) -> dict[str, torch.Tensor]:
+        """Returns each member's Tensor.torch()."""
+        return {name: tensor.torch() for name, tensor in self._members.items()}
+
+    def ortvalues(self) -> dict[str, onnxruntime.OrtValue]:
+        """Returns each member's Tensor.ortvalue(): a feed for run_with_ort_values."""
+        return {name: tensor.ortvalue() for name, tensor in self._members.items()}
+
+    def to_dlpacks(
+        self, convert: Callable[[Any], Any] | None = None, *, bool_as_uint8: bool = False
+    ) -> list[Any]:
+        """Returns each member's legacy capsule, or what `convert` makes of it, in order."""
+        capsules = (tensor.to_dlpack(bool_as_uint8) for tensor in self._ordered)
+        return list(capsules if convert is None else map(convert, capsules))
+
+    def __repr__(self) -> str:
+        shown = 8
+        names = [repr(name) for name, _ in zip(self._members, range(shown), strict=False)]
+        if len(self) > shown:
+            names.append(f"and {len(self) - shown} more")
+        return f"<tensorlend.Bundle of {', '.join(names) or 'nothing'}>"

@@ -1,0 +1,214 @@
+"""Client: the calls to a daemon."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from types import EllipsisType
+from typing import Any, Literal, Self, SupportsIndex
+
+from tensorlend import _core, _meta, _sources
+from tensorlend._bundle import Bundle
+from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
+from tensorlend._names import device_name, dtype_name
+from tensorlend._tensor import Tensor
+
+Mode = Literal["r", "c", "r+"]
+
+
+def _dims(shape: Any) -> list[int]:
+    try:
+        dims = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+    except TypeError:
+        raise UnsupportedTypeError(f"The shape {shape!r} is not a sequence of ints.") from None
+    if any(n.bit_length() > 63 for n in dims):
+        raise InvalidArgumentError(f"The shape {dims} is too large: it overflows 64 bits.")
+    return dims
+
+
+def _ref_of(value: str | Tensor | Bundle | None) -> str | None:
+    if not isinstance(value, Tensor | Bundle):
+        return value
+    if value.ref is None:
+        raise InvalidArgumentError(f"newer_than needs a ref, and {value!r} has none.")
+    return value.ref
+
+
+class Client:
+    """A connection to a daemon, from connect(). Thread-safe, and usable after fork().
+
+    Times are in seconds, and None is for ever. Waits release the GIL and answer Ctrl-C. If the
+    daemon dies, calls in progress raise ConnectionError and the next call reconnects.
+    """
+
+    __module__ = "tensorlend"
+
+    def __init__(
+        self,
+        address: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+        timeout: float | None = 10,
+    ) -> None:
+        if isinstance(address, os.PathLike):
+            address = os.path.abspath(address)
+        self._native = _core.connect(address, name, timeout)
+        self._copied_by_frameworks = 0
+
+    @property
+    def address(self) -> str:
+        return self._native.address
+
+    @property
+    def copied_bytes(self) -> int:
+        """The bytes that tensorlend has copied for this client and its tensors."""
+        return self._native.copied_bytes + self._copied_by_frameworks
+
+    def _count_copy(self, nbytes: int) -> None:
+        self._copied_by_frameworks += nbytes
+
+    def put(
+        self,
+        value: object,
+        name: str | None = None,
+        *,
+        device: object = None,
+        meta: Mapping[str, Any] | None = None,
+        ttl: float | EllipsisType | None = ...,
+        scoped: bool = False,
+        mutable: bool = False,
+        timeout: float | None = 0,
+    ) -> str:
+        """Publishes a tensor, or a dict or list of them, and returns the value's ref.
+
+        A private array is copied once. A buffer from empty(), or what get() returned, is not.
+
+        Args:
+            name: Replaces, atomically, a value that has this name.
+            device: Where to keep it. By default, where it is.
+            meta: A small dict that JSON can hold.
+            ttl: When the ref and name expire. By default, never if named, else in 10 minutes.
+            scoped: Delete the value when this client closes or its process ends.
+            mutable: Allow get(mode="r+"). Nothing synchronises the writers and readers.
+            timeout: How long to wait for memory before raising MemoryError.
+        """
+        text = _meta.encode(meta)
+        target = None if device is None else device_name(device)
+        tensors = _sources.borrow(value, on_copy=self._count_copy)
+        return self._native.put(
+            tensors, name, target, text, ttl, bool(scoped), bool(mutable), timeout
+        )
+
+    def _fetch(
+        self,
+        key: str,
+        mode: Mode,
+        device: object,
+        newer_than: str | Tensor | Bundle | None,
+        timeout: float | None,
+        take: bool,
+    ) -> Tensor | Bundle:
+        target = None if device is None else device_name(device)
+        after = None if newer_than is None else _ref_of(newer_than)
+        value = self._native.fetch(key, mode, target, after, timeout, take)
+        if not isinstance(value, tuple):
+            return value
+        bundle = Bundle(value[0])
+        bundle._ref, bundle._meta = value[1:]
+        return bundle
+
+    # The result is Any, not `Tensor | Bundle`: the caller knows which it put.
+    def get(
+        self,
+        name_or_ref: str,
+        *,
+        mode: Mode = "r",
+        device: object = None,
+        newer_than: str | Tensor | Bundle | None = None,
+        timeout: float | None = 0,
+    ) -> Any:
+        """Returns a Tensor or a Bundle, as it was put.
+
+        Args:
+            mode: "r" for a read-only view, "c" for a private writable copy, or "r+" to write to
+                the shared bytes of a mutable value.
+            device: Where to have it. By default, where it is.
+            newer_than: A ref, or a value that has one. Only a later value will do.
+            timeout: How long to wait for the name to have a value that will do.
+
+        Raises:
+            KeyError: There is no such value, and no waiting for it.
+            TimeoutError: No value that will do was published in time.
+        """
+        return self._fetch(name_or_ref, mode, device, newer_than, timeout, False)
+
+    def take(
+        self,
+        name_or_ref: str,
+        *,
+        mode: Mode = "r",
+        device: object = None,
+        newer_than: str | Tensor | Bundle | None = None,
+        timeout: float | None = 0,
+    ) -> Any:
+        """Gets and deletes in one step, so that only one caller has the value.
+
+        A take that fails, or is interrupted while it waits, leaves the value in place.
+        """
+        return self._fetch(name_or_ref, mode, device, newer_than, timeout, True)
+
+    def empty(
+        self,
+        shape: SupportsIndex | Iterable[SupportsIndex],
+        dtype: object = "float32",
+        device: object = "cpu",
+        timeout: float | None = 0,
+    ) -> Tensor:
+        """Returns a writable shared buffer, with unspecified contents. Fill it, then put it."""
+        return self._native.empty(_dims(shape), dtype_name(dtype), device_name(device), timeout)
+
+    def delete(self, name_or_ref: str) -> None:
+        """Removes a value, or raises KeyError. Views of it stay valid."""
+        self._native.delete(name_or_ref)
+
+    def list(self, prefix: str = "") -> builtins.list[str]:
+        """Returns the names that start with `prefix`, sorted."""
+        return self._native.list(prefix)
+
+    def stats(self) -> dict[str, Any]:
+        """Returns the daemon's use of memory: in all, by device and by client."""
+        return self._native.stats()
+
+    def close(self) -> None:
+        """Ends this client's waits and deletes its scoped values. Its views stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedTypeError(
+            "A Client cannot be pickled. Pass its address, and connect in the other process."
+        )
+
+    def __repr__(self) -> str:
+        return f"<tensorlend.Client of {self.address}>"
+
+
+def connect(
+    address: str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    timeout: float | None = 10,
+) -> Client:
+    """Connects to a daemon, waiting up to `timeout` seconds for it to be there.
+
+    Args:
+        address: "unix:///dir/name.sock". By default $TENSORLEND_ADDRESS, or else this user's
+            default socket.
+        name: What statistics and out-of-memory errors call this client.
+    """
+    return Client(address, name, timeout)

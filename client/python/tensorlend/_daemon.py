@@ -1,0 +1,130 @@
+"""A private daemon, for scripts and tests."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from tensorlend import _transit
+from tensorlend._errors import DisconnectedError, InvalidArgumentError
+
+_VARIABLE = "TENSORLEND_ADDRESS"
+_PROGRAM = Path(__file__).parent / "bin" / "tensorlend-daemon"
+_START_SECONDS = 60
+_STOP_SECONDS = 10
+
+# Oldest first. A daemon runs until it is stopped, even if nobody keeps its object.
+_running: list[Daemon] = []
+
+
+def _socket_directory() -> str:
+    # A socket's path has about 100 bytes at most, and $TMPDIR may be longer.
+    short = len(os.fsencode(tempfile.gettempdir())) <= 60
+    return tempfile.mkdtemp(prefix="tensorlend-", dir=None if short else "/tmp")
+
+
+class Daemon:
+    """A running daemon, from serve().
+
+    It stops on stop(), or once this process and any that it forked have ended, however they end.
+    """
+
+    __module__ = "tensorlend"
+
+    def __init__(self, memory_limit: int | str | None = None) -> None:
+        self._owner = os.getpid()
+        self._directory = _socket_directory()
+        self._lifeline, theirs = socket.socketpair()
+        command = [
+            str(_PROGRAM),
+            f"--address={self._directory}/tensorlend.sock",
+            f"--remove-directory={self._directory}",
+            f"--parent-fd={theirs.fileno()}",
+        ]
+        if memory_limit is not None:
+            command.append(f"--memory-limit={memory_limit}")
+        try:
+            with theirs:
+                # In a session of its own, so that Ctrl-C reaches only its clients.
+                self._process = subprocess.Popen(
+                    command,
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            self._address = self._await_address()
+        except BaseException:
+            self._clean_up()
+            raise
+        self._previous_address = os.environ.get(_VARIABLE)
+        os.environ[_VARIABLE] = self._address
+        _running.append(self)
+
+    def _await_address(self) -> str:
+        self._lifeline.settimeout(_START_SECONDS)
+        with self._lifeline.makefile("rb") as reader:
+            line = reader.readline().decode(errors="replace")
+        if line.endswith("\n"):
+            return line.strip()
+        status = self._process.wait()
+        if line:
+            raise InvalidArgumentError(line)
+        raise DisconnectedError(f"The daemon exited with status {status} while starting.")
+
+    @property
+    def address(self) -> str:
+        return self._address
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def stop(self) -> None:
+        """Stops the daemon and waits for it. Views stay valid. Does nothing in a forked child."""
+        if os.getpid() != self._owner or self not in _running:
+            return
+        _running.remove(self)
+        for other in _running:
+            if other._previous_address == self._address:
+                other._previous_address = self._previous_address
+        if os.environ.get(_VARIABLE) == self._address:
+            del os.environ[_VARIABLE]
+            if self._previous_address is not None:
+                os.environ[_VARIABLE] = self._previous_address
+        _transit.forget(self._address)
+        self._process.terminate()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._clean_up()
+
+    def _clean_up(self) -> None:
+        self._lifeline.close()
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<tensorlend.Daemon at {self._address}, pid {self.pid}>"
+
+
+def serve(memory_limit: int | str | None = None) -> Daemon:
+    """Starts a private daemon, and sets $TENSORLEND_ADDRESS for this process and its children.
+
+    Args:
+        memory_limit: Bytes, or a size such as "2GiB". By default, half of the machine's memory
+            or the cgroup's.
+    """
+    return Daemon(memory_limit)

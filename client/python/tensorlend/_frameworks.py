@@ -1,0 +1,119 @@
+"""Views of a Tensor in NumPy, PyTorch and ONNX Runtime, each imported on first use."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+    import onnxruntime
+    import torch
+
+    from tensorlend._tensor import Tensor
+
+_PACKED = frozenset({"int4", "uint4", "float4_e2m1fn"})
+
+
+def _needs_ml_dtypes(name: str) -> bool:
+    return name in _PACKED or name.startswith(("bfloat", "float8"))
+
+
+def _ml_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
+    try:
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    except (ImportError, AttributeError):
+        raise UnsupportedTypeError(
+            f"NumPy has no {name} of its own. Install or upgrade the ml_dtypes package."
+        ) from None
+    return dtype
+
+
+def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
+    import numpy as np
+
+    name = tensor._dtype
+    if name in _PACKED:
+        raise InvalidArgumentError(
+            f"NumPy keeps {name} a byte to an element, so it cannot view packed data. "
+            "Ask for a copy with numpy.array(tensor)."
+        )
+    if _needs_ml_dtypes(name):
+        return to_numpy(tensor._unsigned()).view(_ml_dtype(name))
+    try:
+        return np.asarray(memoryview(tensor))
+    except BufferError as error:
+        raise InvalidArgumentError(f"NumPy cannot view {tensor!r}: {error}") from None
+
+
+def _unpacked(tensor: Tensor) -> npt.NDArray[Any]:
+    import numpy as np
+
+    dtype = _ml_dtype(tensor._dtype)
+    raw = to_numpy(tensor._unsigned())
+    if raw.size != math.prod(tensor.shape):
+        raw = np.stack([raw & 0xF, raw >> 4], axis=-1).reshape(-1)[: math.prod(tensor.shape)]
+    else:
+        raw = raw & 0xF
+    return np.asarray(raw).view(dtype).reshape(tensor.shape)
+
+
+def to_array(tensor: Tensor, dtype: npt.DTypeLike | None, copy: bool | None) -> npt.NDArray[Any]:
+    """Implements __array__."""
+    import numpy as np
+
+    if tensor._dtype in _PACKED and (copy or (copy is None and dtype is not None)):
+        array = np.asarray(_unpacked(tensor), dtype)
+    else:
+        array = to_numpy(tensor)
+        if not copy and (dtype is None or np.dtype(dtype) == array.dtype):
+            return array
+        if copy is False:
+            raise InvalidArgumentError(
+                f"Casting {array.dtype} to {np.dtype(dtype)} needs a copy, and copy=False."
+            )
+        array = np.array(array, dtype)
+    tensor._count_copy(array.nbytes)
+    return array
+
+
+def to_torch(tensor: Tensor) -> torch.Tensor:
+    import torch
+
+    if tensor._dtype not in _PACKED:
+        return torch.from_dlpack(tensor)
+    shape = tensor.shape
+    if tensor._dtype != "float4_e2m1fn" or not shape or shape[-1] % 2:
+        raise UnsupportedTypeError(
+            f"PyTorch cannot view {tensor!r}: its only packed type is pairs of float4_e2m1fn."
+        )
+    pairs = torch.from_dlpack(tensor._unsigned()).view(*shape[:-1], shape[-1] // 2)
+    return pairs.view(torch.float4_e2m1fn_x2)
+
+
+def to_ortvalue(tensor: Tensor) -> onnxruntime.OrtValue:
+    import onnxruntime
+    from onnxruntime.capi._pybind_state import OrtValue
+
+    if tensor.nbytes == 0 and not _needs_ml_dtypes(tensor._dtype):
+        # Some releases reject the strides of an empty tensor.
+        return onnxruntime.OrtValue.ortvalue_from_numpy(to_numpy(tensor))
+    try:
+        if tensor._dtype == "bool":
+            try:
+                # Releases that take this argument do not take DLPack's bool.
+                return onnxruntime.OrtValue(OrtValue.from_dlpack(tensor.to_dlpack(True), True))
+            except TypeError:
+                pass
+        return onnxruntime.OrtValue(OrtValue.from_dlpack(tensor.to_dlpack()))
+    except RuntimeError as error:
+        raise UnsupportedTypeError(
+            f"onnxruntime {onnxruntime.__version__} cannot view {tensor!r}: {error}"
+        ) from None

@@ -1,0 +1,67 @@
+"""Dtypes and devices: strings that also compare equal to NumPy's and torch's objects."""
+
+from __future__ import annotations
+
+import sys
+
+from tensorlend._errors import UnsupportedTypeError
+
+
+def dtype_name(dtype: object) -> str:
+    """Returns the name for a string, a torch dtype, or anything that NumPy takes as one."""
+    if isinstance(dtype, str):
+        return dtype
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    if dtype is not None and "numpy" in sys.modules:
+        try:
+            parsed = sys.modules["numpy"].dtype(dtype)
+        except (TypeError, ValueError):
+            pass
+        else:
+            # A byte-swapped type keeps a name, such as ">f4", that matches none of ours.
+            return str(parsed.name if parsed.isnative else parsed.str)
+    raise UnsupportedTypeError(
+        f'{dtype!r} is not a dtype. Pass a name such as "float32", or a NumPy or torch dtype.'
+    )
+
+
+def device_name(device: object) -> str:
+    """Returns the name for a string or a torch device."""
+    if isinstance(device, str) or type(device).__module__ == "torch":
+        return str(device)
+    raise UnsupportedTypeError(
+        f'{device!r} is not a device. Pass a name such as "cpu", or a torch device.'
+    )
+
+
+class DType(str):
+    """An element type's name, such as "float32"."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return str(self) == str(dtype_name(other))
+        except UnsupportedTypeError:
+            return NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class Device(str):
+    """A device's name, such as "cpu" or "cuda:0"."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return self.removesuffix(":0") == device_name(other).removesuffix(":0")
+        except UnsupportedTypeError:
+            return NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

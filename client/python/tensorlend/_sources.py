@@ -1,0 +1,149 @@
+"""Turns other frameworks' objects into Tensors, without copying."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+from tensorlend import _core
+from tensorlend._bundle import Bundle
+from tensorlend._errors import Error, InvalidArgumentError, UnsupportedTypeError
+from tensorlend._tensor import Tensor
+
+# Told the size of a copy that a framework had to make before it could export.
+OnCopy = Callable[[int], None]
+
+_DLPACK_VERSION = (1, 3)
+
+
+def _is_from(source: object, package: str, name: str) -> bool:
+    """Checks the type without importing its package."""
+    kind = type(source)
+    return kind.__name__ == name and kind.__module__.startswith(package)
+
+
+def _is_instance(source: object, module: str, name: str) -> bool:
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
+
+
+def _from_numpy(array: Any) -> Tensor:
+    if _is_instance(array, "numpy.ma", "MaskedArray"):
+        raise UnsupportedTypeError("A masked array would lose its mask. Put its data and its mask.")
+    if array.dtype.kind in "SUT":
+        raise UnsupportedTypeError(
+            f"Strings (dtype {array.dtype}) cannot be shared. Encode them as uint8, or put them "
+            "in the metadata."
+        )
+    tensor = _core.from_buffer(array)
+    if tensor is None and array.dtype.type.__module__ == "ml_dtypes":
+        tensor = _core.from_buffer(array.view(f"u{array.itemsize}"), array.dtype.name)
+    if tensor is None:
+        raise UnsupportedTypeError(f"Unsupported dtype {array.dtype}: only numbers can be shared.")
+    return tensor
+
+
+def _from_ortvalue(source: Any) -> Tensor:
+    # The public wrapper may own the memory, so it is what the tensor keeps.
+    value = getattr(source, "_ortvalue", source)
+    if not value.has_value() or not value.is_tensor():
+        raise UnsupportedTypeError(
+            "The OrtValue is not a dense tensor. Sequences, maps and sparse tensors cannot be "
+            "shared."
+        )
+    onnx_type = value.element_type()
+    if value.device_name().lower() == "cpu":
+        # By address: DLPack would lose bool, and older releases cannot export every type.
+        return _core.from_address(value.data_ptr(), onnx_type, value.shape(), source)
+    return _core.from_capsule(value.to_dlpack(), value.data_type() == "tensor(bool)", source)
+
+
+def _exportable(tensor: Any, on_copy: OnCopy | None) -> Any:
+    """Returns a torch tensor that DLPack describes truthfully."""
+    tensor = tensor.detach()
+    if not tensor.is_conj() and not tensor.is_neg():
+        return tensor
+    if on_copy is None:
+        raise InvalidArgumentError(
+            "The torch tensor is lazily conjugated or negated, so its memory does not hold its "
+            "values. Call resolve_conj() and resolve_neg() first."
+        )
+    on_copy(tensor.nbytes)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _from_exporter(source: Any, is_bool: bool) -> Tensor:
+    try:
+        try:
+            capsule = source.__dlpack__(max_version=_DLPACK_VERSION)
+        except TypeError:
+            capsule = source.__dlpack__()
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"The {type(source).__name__} cannot be exported through DLPack: {error}"
+        ) from error
+    return _core.from_capsule(capsule, is_bool, None)
+
+
+def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None) -> Tensor:
+    if type(source).__name__ == "PyCapsule":
+        return _core.from_capsule(source, is_bool, None)
+    if is_bool:
+        return _from_exporter(_borrow(source, False, on_copy), is_bool)
+    if isinstance(source, Tensor):
+        return source
+    if _is_instance(source, "numpy", "ndarray"):
+        return _from_numpy(source)
+    if _is_instance(source, "numpy", "generic"):
+        return _from_numpy(sys.modules["numpy"].asarray(source))
+    if _is_instance(source, "torch", "Tensor"):
+        return _from_exporter(_exportable(source, on_copy), False)
+    if _is_from(source, "onnxruntime", "OrtValue"):
+        return _from_ortvalue(source)
+    if hasattr(source, "__dlpack__"):
+        return _from_exporter(source, False)
+    tensor = _core.from_buffer(source)
+    if tensor is None:
+        raise UnsupportedTypeError(
+            f"A {type(source).__name__} is not a tensor. Pass an object that has __dlpack__ or a "
+            "buffer of numbers (such as the result of numpy.asarray), or a flat dict or list of "
+            "those."
+        )
+    return tensor
+
+
+def borrow(
+    source: Any, is_bool: bool = False, on_copy: OnCopy | None = None
+) -> Tensor | dict[str, Tensor]:
+    """Borrows one tensor, or the members of a collection. Copies only if given `on_copy`."""
+    if isinstance(source, Mapping):
+        items = list(source.items())
+    elif isinstance(source, list | tuple) or _is_from(source, "onnxruntime", "OrtValueVector"):
+        items = [(str(i), source[i]) for i in range(len(source))]
+    else:
+        return _borrow(source, is_bool, on_copy)
+    members = {}
+    for name, member in items:
+        if not isinstance(name, str):
+            raise UnsupportedTypeError(f"A member's name must be a str, and {name!r} is not.")
+        try:
+            members[name] = _borrow(member, is_bool, on_copy)
+        except Error as error:
+            raise type(error)(f"Member {name!r}: {error}") from error.__cause__
+    return members
+
+
+@overload
+def from_dlpack(  # type: ignore[overload-overlap]
+    source: Mapping[str, Any] | list[Any] | tuple[Any, ...], is_bool: bool = False
+) -> Bundle: ...
+@overload
+def from_dlpack(source: object, is_bool: bool = False) -> Tensor: ...
+def from_dlpack(source: object, is_bool: bool = False) -> Tensor | Bundle:
+    """Borrows another framework's tensor, or a raw DLPack capsule. Needs no daemon.
+
+    A dict, list or OrtValueVector gives a Bundle. With `is_bool`, uint8 is read as bool: that
+    is how some releases of ONNX Runtime put bool in a capsule.
+    """
+    value = borrow(source, is_bool)
+    return Bundle(value) if isinstance(value, dict) else value

@@ -1,0 +1,111 @@
+"""Tensor: a view of shared or borrowed memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tensorlend import _core, _frameworks, _meta
+from tensorlend._errors import ExportError, InvalidArgumentError, UnsupportedTypeError
+from tensorlend._names import Device, DType, device_name
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    import onnxruntime
+    import torch
+
+
+class Tensor(_core.Tensor):
+    """A view of a tensor's memory.
+
+    The bytes stay valid while this object, or any array made from it, is alive: after the
+    value is deleted, the client is closed, or the producer or the daemon has died.
+    """
+
+    __slots__ = ("__weakref__",)
+    __module__ = "tensorlend"
+
+    def __init__(self) -> None:
+        raise UnsupportedTypeError("Tensors come from a client's get or empty, or from_dlpack.")
+
+    @property
+    def dtype(self) -> DType:
+        return DType(self._dtype)
+
+    @property
+    def device(self) -> Device:
+        return Device(self._device)
+
+    @property
+    def ref(self) -> str | None:
+        """The ref of the value that this came from. None for a buffer or a bundle's member."""
+        return self._ref or None
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A new copy of the value's metadata; empty if it has none."""
+        return _meta.decode(self._meta)
+
+    def to(self, device: object) -> Tensor:
+        """Returns this tensor if it is on `device`, and otherwise a counted copy there."""
+        name = device_name(device)
+        return self if self.device == name else self._to(name)
+
+    def numpy(self) -> npt.NDArray[Any]:
+        """Returns an array over the same bytes. bfloat16 and float8 need ml_dtypes."""
+        return _frameworks.to_numpy(self)
+
+    def torch(self) -> torch.Tensor:
+        """Returns a torch tensor over the same bytes.
+
+        PyTorch has no read-only tensors: if this one is, writing to the result ends the process.
+        """
+        return _frameworks.to_torch(self)
+
+    def ortvalue(self) -> onnxruntime.OrtValue:
+        """Returns an OrtValue over the same bytes."""
+        return _frameworks.to_ortvalue(self)
+
+    def to_dlpack(self, bool_as_uint8: bool = False) -> Any:
+        """Returns a legacy DLPack capsule, the kind that every consumer of raw capsules takes."""
+        tensor = self._unsigned() if bool_as_uint8 and self._dtype == "bool" else self
+        return tensor.__dlpack__()
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Exports the tensor as the Python array API specifies."""
+        if stream is not None:
+            raise ExportError(f"A tensor on {self._device} takes stream=None, not {stream!r}.")
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise ExportError(
+                f"The tensor is on {self._device}, and cannot be exported to DLPack device "
+                f"{tuple(dl_device)}."
+            )
+        versioned = max_version is not None and max_version[0] >= 1
+        try:
+            return (self._copy() if copy else self)._capsule(versioned, bool(copy))
+        except InvalidArgumentError as error:
+            raise ExportError(str(error)) from None
+
+    def __array__(
+        self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+    ) -> npt.NDArray[Any]:
+        return _frameworks.to_array(self, dtype, copy)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedTypeError(
+            "A Tensor can go through multiprocessing, but not into a plain pickle. "
+            "Pickle its ref, or a copy such as numpy.array(tensor)."
+        )
+
+    def __repr__(self) -> str:
+        access = "read-only" if self.readonly else "writable"
+        return f"<tensorlend.Tensor {self._dtype} {list(self.shape)} on {self._device}, {access}>"
+
+
+_core.set_tensor_class(Tensor)

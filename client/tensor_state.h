@@ -1,0 +1,47 @@
+#ifndef TENSORLEND_CLIENT_TENSOR_STATE_H_
+#define TENSORLEND_CLIENT_TENSOR_STATE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "client/lease.h"
+#include "common/dlpack.h"
+#include "common/layout.h"
+#include "tensorlend/tensor.h"
+
+namespace tensorlend::internal {
+
+using CopyCounter = std::atomic<uint64_t>;
+
+// The inside of a Tensor. Never changes once wrapped.
+struct TensorState {
+  // For a tensor with a lease, `data` is not set: see CurrentView.
+  View view;
+  bool readonly = false;
+
+  // What keeps the memory alive: one of these, unless there are no elements.
+  Owner owner;
+  std::shared_ptr<Lease> lease;
+  uint64_t byte_offset = 0;  // In the lease's block.
+
+  std::string ref;
+  std::string meta;
+  std::shared_ptr<CopyCounter> copied;  // May be null.
+
+  static const TensorState& Of(const Tensor& tensor) { return *tensor.state_; }
+  static Tensor Wrap(TensorState state);
+  // Wraps foreign memory. It is read-only if it is ours come back read-only,
+  // whatever the framework in between says.
+  static Tensor WrapForeign(ImportedTensor tensor, Owner owner);
+
+  bool IsReadonly() const;
+  // The first element, through the mapping for IsReadonly().
+  std::byte* Data() const;
+  View CurrentView() const;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_TENSOR_STATE_H_

@@ -1,0 +1,367 @@
+#include "client/wire.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/messages.h"
+#include "common/status.h"
+
+namespace tensorlend::internal {
+namespace {
+
+// How often a waiting call looks at its deadline and checks for interrupts.
+constexpr int kWaitSliceMs = 100;
+// About the longest that a release waits to be sent.
+constexpr int kCourierTickMs = 2;
+constexpr int kMaxReleasesPerFrame = 16 * 1024;
+
+absl::Status DaemonGone() {
+  return absl::UnavailableError(
+      "The connection to the daemon was lost. Existing views stay valid, and "
+      "the next call reconnects.");
+}
+
+absl::Status ErrorOf(const v1::Error& error) {
+  return {static_cast<absl::StatusCode>(error.code()), error.message()};
+}
+
+void Poll(int fd, int events, int timeout_ms) {
+  pollfd watch = {.fd = fd, .events = static_cast<int16_t>(events)};
+  poll(&watch, 1, timeout_ms);
+}
+
+}  // namespace
+
+Wire::Wire(UniqueFd socket, absl::Status failure)
+    : socket_(std::move(socket)), failure_(std::move(failure)) {
+  // With a timeout, a signal also ends a read whatever its SA_RESTART.
+  const timeval slice = {.tv_usec = suseconds_t{kWaitSliceMs} * 1000};
+  setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof(slice));
+}
+
+absl::StatusOr<Reply> Wire::Call(v1::ClientFrame& request, Patience patience) {
+  // Leaves room for the outbox.
+  constexpr size_t kLimit = kMaxRequestBytes - kMiB;
+  if (const size_t size = request.ByteSizeLong(); size > kLimit) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The names and shapes in this call take %d bytes; the limit is %d.",
+        size, kLimit));
+  }
+  Slot slot;
+  Lock lock(mutex_);
+  const uint64_t id = ++last_id_;
+  request.set_id(id);
+  slots_[id] = &slot;
+  if (!courier_bell_.valid()) WakeCourier();
+  Send(request);
+
+  absl::Status status;
+  while (status.ok()) {
+    if (failure_.ok()) Progress(lock, slot);
+    if (slot.reply.has_value()) break;
+    status = failure_;
+    if (status.ok() && patience.check != nullptr) {
+      // The check may be slow, or make a call of its own.
+      PassOnReading();
+      lock.unlock();
+      status = (*patience.check)();
+      lock.lock();
+    }
+    if (status.ok() && !slot.reply.has_value() && Now() > patience.deadline) {
+      status = absl::DeadlineExceededError(
+          "The daemon does not answer. It may be stopped or overloaded.");
+    }
+  }
+  slots_.erase(id);
+  PassOnReading();
+  if (!status.ok()) {
+    if (slot.reply.has_value()) Disown(slot.reply->frame);
+    outbox_.add_cancel(id);
+    SendOutbox();
+    return status;
+  }
+  Reply reply = std::move(slot.reply).value_or(Reply());
+  if (reply.frame.has_error()) return ErrorOf(reply.frame.error());
+  return reply;
+}
+
+void Wire::Progress(Lock& lock, Slot& slot) {
+  if (slot.reply.has_value()) return;
+  const int socket = socket_.get();
+  if (writer_.queued_bytes() > 0) {
+    // The daemon may be waiting for us to read before it reads more.
+    const int events = reading_ ? POLLOUT : POLLOUT | POLLIN;
+    lock.unlock();
+    Poll(socket, events, kWaitSliceMs);
+    lock.lock();
+    Flush();
+    if (!reading_ && failure_.ok()) {
+      const ssize_t received = reader_.Fill(socket, MSG_DONTWAIT);
+      Receive(received, errno);
+    }
+  } else if (reading_) {
+    slot.changed.wait_for(lock, std::chrono::milliseconds(kWaitSliceMs));
+  } else {
+    reading_ = true;
+    lock.unlock();
+    const ssize_t received = reader_.Fill(socket, 0);
+    const int error = errno;
+    lock.lock();
+    reading_ = false;
+    Receive(received, error);
+  }
+}
+
+void Wire::Receive(ssize_t received, int error) {
+  if (received < 0 && (error == EAGAIN || error == EINTR)) return;
+  if (received <= 0) return Fail(DaemonGone());
+  traffic_ = true;
+  while (true) {
+    Reply reply;
+    const absl::StatusOr<bool> parsed = reader_.Next(reply.frame);
+    if (!parsed.ok()) {
+      return Fail(absl::UnavailableError(absl::StrCat(
+          "The peer is not a tensorlend daemon. ", parsed.status().message())));
+    }
+    if (!*parsed) return;
+    Deliver(std::move(reply));
+  }
+}
+
+void Wire::Deliver(Reply reply) {
+  const v1::DaemonFrame& frame = reply.frame;
+  for (const uint64_t id : frame.retired_segments()) segments_.Forget(id);
+  if (frame.has_open_segment()) reply.fd = reader_.TakeFd();
+  if (const auto slot = slots_.find(frame.id()); slot != slots_.end()) {
+    slot->second->reply = std::move(reply);
+    slot->second->changed.notify_one();
+  } else if (frame.id() == 0 && frame.has_error()) {
+    Fail(absl::UnavailableError("The daemon hung up: " +
+                                frame.error().message()));
+  } else {
+    Disown(frame);
+    SendOutbox();
+  }
+}
+
+void Wire::Disown(const v1::DaemonFrame& response) {
+  for (const v1::Block& block : response.allocate().blocks()) {
+    if (block.id() != 0) outbox_.add_release(block.id());
+  }
+  for (const v1::Tensor& tensor : response.get().value().tensors()) {
+    if (tensor.has_block()) outbox_.add_release(tensor.block().id());
+  }
+}
+
+void Wire::PassOnReading() {
+  if (reading_) return;
+  // Wake two: the first may be the thread that is busy with its check.
+  int woken = 0;
+  for (const auto& [id, slot] : slots_) {
+    if (slot->reply.has_value()) continue;
+    slot->changed.notify_one();
+    if (++woken == 2) return;
+  }
+}
+
+void Wire::Fail(const absl::Status& status) {
+  failure_.Update(status);
+  segments_.Clear();
+  for (const auto& [id, slot] : slots_) slot->changed.notify_one();
+  if (courier_bell_.valid()) eventfd_write(courier_bell_.get(), 1);
+}
+
+void Wire::Send(v1::ClientFrame& frame, UniqueFd fd) {
+  frame.mutable_release()->Swap(outbox_.mutable_release());
+  frame.mutable_confirm()->Swap(outbox_.mutable_confirm());
+  frame.mutable_cancel()->Swap(outbox_.mutable_cancel());
+  if (!failure_.ok()) return;
+  traffic_ = true;
+  writer_.Add(frame, std::move(fd));
+  Flush();
+  if (writer_.queued_bytes() > 0) WakeCourier();
+}
+
+void Wire::SendOutbox() {
+  if (outbox_.ByteSizeLong() == 0) return;
+  v1::ClientFrame frame;
+  Send(frame);
+}
+
+void Wire::Flush() {
+  if (failure_.ok() && writer_.Flush(socket_.get()) != 0) Fail(DaemonGone());
+}
+
+void Wire::SendUnanswered(v1::ClientFrame& request) {
+  const Lock lock(mutex_);
+  request.set_id(++last_id_);
+  Send(request);
+}
+
+void Wire::Release(uint64_t block_id) {
+  const Lock lock(mutex_);
+  if (!failure_.ok()) return;
+  outbox_.add_release(block_id);
+  WakeCourier();
+  if (outbox_.release_size() >= kMaxReleasesPerFrame ||
+      !courier_bell_.valid()) {
+    SendOutbox();
+  }
+}
+
+void Wire::ConfirmTake(uint64_t request_id) {
+  const Lock lock(mutex_);
+  outbox_.add_confirm(request_id);
+  WakeCourier();
+}
+
+void Wire::UndoTake(uint64_t request_id) {
+  const Lock lock(mutex_);
+  outbox_.add_cancel(request_id);
+  SendOutbox();
+}
+
+absl::StatusOr<std::shared_ptr<Mapping>> Wire::Map(uint64_t segment_id,
+                                                   Access access,
+                                                   Patience patience) {
+  Lock lock(mutex_);
+  if (segments_.Has(segment_id)) return segments_.Map(segment_id, access);
+  lock.unlock();
+  v1::ClientFrame request;
+  request.mutable_open_segment()->set_segment_id(segment_id);
+  TL_ASSIGN_OR_RETURN(Reply reply, Call(request, patience));
+  if (!reply.fd.valid()) {
+    return absl::ResourceExhaustedError(
+        "Cannot receive shared memory: this process has too many open files.");
+  }
+  const v1::OpenSegmentResponse& segment = reply.frame.open_segment();
+  TL_ASSIGN_OR_RETURN(const Device device, ReadDevice(segment.device()));
+  lock.lock();
+  TL_RETURN_IF_ERROR(failure_);
+  segments_.Add(segment_id, device,
+                {.fd = std::move(reply.fd), .size = segment.size()});
+  return segments_.Map(segment_id, access);
+}
+
+bool Wire::alive() {
+  const Lock lock(mutex_);
+  return failure_.ok();
+}
+
+void Wire::Close() {
+  const Lock lock(mutex_);
+  Fail(DaemonGone());
+  socket_.Reset();
+}
+
+void Wire::WakeCourier() {
+  traffic_ = true;
+  if (std::exchange(courier_asleep_, false)) {
+    eventfd_write(courier_bell_.get(), 1);
+  }
+  if (courier_bell_.valid() || !failure_.ok()) return;
+  courier_bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!courier_bell_.valid()) return;
+  // The application's signals must go to its own threads.
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  try {
+    std::thread([self = shared_from_this()] { self->RunCourier(); }).detach();
+  } catch (const std::system_error&) {
+    courier_bell_.Reset();  // Releases go unbatched until a thread can start.
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+}
+
+void Wire::RunCourier() {
+  pthread_setname_np(pthread_self(), "tensorlend");
+  Lock lock(mutex_);
+  while (failure_.ok()) {
+    const bool asleep =
+        !std::exchange(traffic_, false) && writer_.queued_bytes() == 0;
+    courier_asleep_ = asleep;
+    std::array<pollfd, 2> watches = {
+        {{courier_bell_.get(), POLLIN, 0}, {socket_.get(), POLLIN, 0}}};
+    lock.unlock();
+    poll(watches.data(), asleep ? 2 : 1, asleep ? -1 : kCourierTickMs);
+    eventfd_t rings = 0;
+    if (watches[0].revents != 0) eventfd_read(watches[0].fd, &rings);
+    lock.lock();
+    courier_asleep_ = false;
+    if (asleep) {
+      // Wait one tick: a request may yet take the outbox, and the thread that
+      // is waiting for a response should be the one to read it.
+      traffic_ = true;
+      continue;
+    }
+    SendOutbox();
+    Flush();
+    for (ssize_t received = 1; received > 0 && !reading_ && failure_.ok();) {
+      received = reader_.Fill(socket_.get(), MSG_DONTWAIT);
+      Receive(received, errno);
+    }
+  }
+}
+
+bool Wire::SendFork() {
+  std::array<int, 2> pair = {};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair.data()) != 0) {
+    return false;
+  }
+  child_socket_.Reset(pair[0]);
+  v1::ClientFrame frame;
+  frame.mutable_fork();
+  Send(frame, UniqueFd(pair[1]));
+  // The kernel must have it before the fork: this process may die right after.
+  const Instant deadline = Now() + absl::Seconds(5);
+  while (failure_.ok() && writer_.queued_bytes() > 0 && Now() < deadline) {
+    Poll(socket_.get(), POLLOUT, kWaitSliceMs);
+    Flush();
+  }
+  return writer_.queued_bytes() == 0;
+}
+
+void Wire::BeforeFork(bool has_views) {
+  mutex_.lock();
+  if (has_views && failure_.ok() && !SendFork()) {
+    // Both processes keep this socket and release nothing, so the holds last
+    // until both are done with their views.
+    Fail(DaemonGone());
+  }
+}
+
+void Wire::AfterForkInParent() {
+  child_socket_.Reset();
+  mutex_.unlock();
+}
+
+std::shared_ptr<Wire> Wire::AfterForkInChild() {
+  std::shared_ptr<Wire> child;
+  if (!failure_.ok()) {
+    child = std::make_shared<Wire>(std::move(socket_), failure_);
+  } else if (child_socket_.valid()) {
+    child = std::make_shared<Wire>(std::move(child_socket_));
+  } else {
+    child = std::make_shared<Wire>(UniqueFd(), DaemonGone());
+  }
+  socket_.Reset();
+  child_socket_.Reset();
+  courier_bell_.Reset();
+  writer_ = FrameWriter();
+  segments_.Clear();
+  return child;
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,117 @@
+#ifndef TENSORLEND_CLIENT_WIRE_H_
+#define TENSORLEND_CLIENT_WIRE_H_
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "client/segment_cache.h"
+#include "common/bounds.h"
+#include "common/clock.h"
+#include "common/frames.h"
+#include "common/unique_fd.h"
+#include "tensorlend/v1/local.pb.h"
+
+namespace tensorlend::internal {
+
+// How long a call may wait for its response.
+struct Patience {
+  Instant deadline = kNever;
+  // Polled while waiting; an error ends the wait.
+  const std::function<absl::Status()>* check = nullptr;
+};
+
+struct Reply {
+  v1::DaemonFrame frame;
+  UniqueFd fd;
+};
+
+// One process's use of one socket to the daemon. Thread-safe. It does not
+// survive fork(); Connection gives the child a new one.
+//
+// A calling thread reads the socket itself, so a call costs no thread switch.
+// When several wait, one reads for all. Releases ride on the next request. A
+// background thread, the courier, sends them if no request comes, and reads
+// notices while nobody else is reading. It ticks only while there is traffic,
+// so a busy client does not pay to wake it and an idle one uses no CPU.
+class Wire : public std::enable_shared_from_this<Wire> {
+ public:
+  // A wire made with an error keeps its socket open, and never uses it.
+  explicit Wire(UniqueFd socket, absl::Status failure = absl::OkStatus());
+
+  // Sends `request` and returns its response, or the daemon's error. If the
+  // wait ends first, the call is cancelled and whatever it yields is released.
+  absl::StatusOr<Reply> Call(v1::ClientFrame& request, Patience patience);
+
+  // These never wait.
+  void SendUnanswered(v1::ClientFrame& request);
+  void Release(uint64_t block_id);
+  void ConfirmTake(uint64_t request_id);
+  void UndoTake(uint64_t request_id);
+
+  // Maps a segment in which this process holds a block.
+  absl::StatusOr<std::shared_ptr<Mapping>> Map(uint64_t segment_id,
+                                               Access access,
+                                               Patience patience);
+
+  // False, for good, once the daemon has gone or hung up.
+  bool alive();
+
+  // Closes the socket, which ends every hold. No call may be in progress.
+  void Close();
+
+  // Locks the wire until one of the two methods below. With `has_views`, gives
+  // the child a copy of the holds.
+  void BeforeFork(bool has_views);
+  void AfterForkInParent();
+  // Returns the child's wire. This one must never be used or destroyed.
+  std::shared_ptr<Wire> AfterForkInChild();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  struct Slot {
+    std::condition_variable changed;
+    std::optional<Reply> reply;
+  };
+
+  // All but RunCourier need the lock.
+  void Send(v1::ClientFrame& frame, UniqueFd fd = {});
+  void SendOutbox();
+  void Flush();
+  void Progress(Lock& lock, Slot& slot);
+  void Receive(ssize_t received, int error);
+  void Deliver(Reply reply);
+  void Disown(const v1::DaemonFrame& response);
+  void PassOnReading();
+  void Fail(const absl::Status& status);
+  bool SendFork();
+  void WakeCourier();
+  void RunCourier();
+
+  std::mutex mutex_;
+  UniqueFd socket_;
+  absl::Status failure_;
+  FrameWriter writer_;
+  FrameReader reader_{kMaxFrameBytes};  // Belongs to whoever set reading_.
+  bool reading_ = false;
+
+  uint64_t last_id_ = 0;
+  absl::flat_hash_map<uint64_t, Slot*> slots_;
+  v1::ClientFrame outbox_;  // Releases and so on that are yet to be sent.
+  SegmentCache segments_;
+
+  UniqueFd courier_bell_;  // Valid once the courier has started.
+  bool courier_asleep_ = false;
+  bool traffic_ = false;  // Since the courier's last tick.
+
+  UniqueFd child_socket_;  // Only during fork().
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_WIRE_H_
