@@ -1,0 +1,20 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import pytest
+
+import tensorlend as tl
+
+
+@pytest.fixture
+def daemon():
+    with tl.serve(memory_limit="512MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def client(daemon):
+    with tl.connect(daemon.address, name="test") as client:
+        yield client
