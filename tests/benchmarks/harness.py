@@ -1,0 +1,108 @@
+"""What the groups of rows share: timing in turns, choosing CPUs, and running the C++ program."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+_PROGRAM = "tensorlend_benchmarks"
+# Enough to touch both of the blocks that replacing a value alternates between.
+_WARM_UP_ROUNDS = 3
+
+
+def seconds_per_call(calls: int, work: Callable[[], object]) -> float:
+    """Returns the mean real time of `calls` calls. Each result is dropped before the next call."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    return (time.perf_counter() - start) / calls
+
+
+def interleave(rounds: int, *samplers: Callable[[], float]) -> list[float]:
+    """Calls the samplers in turn, so that drift hits them alike, and returns each one's median."""
+    samples = [[sample() for sample in samplers] for _ in range(_WARM_UP_ROUNDS + rounds)]
+    return [statistics.median(own) for own in zip(*samples[_WARM_UP_ROUNDS:], strict=True)]
+
+
+def _choose_cpus() -> tuple[int, int | None]:
+    """Returns a CPU that we may use and, if there is one, another that is not its hyperthread."""
+
+    def core(cpu: int) -> str:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return siblings.read_text() if siblings.exists() else str(cpu)
+
+    first, *rest = sorted(os.sched_getaffinity(0))
+    return first, next((cpu for cpu in rest if core(cpu) != core(first)), None)
+
+
+CLIENT_CPU, OTHER_CPU = _choose_cpus()
+
+
+class Placement(enum.StrEnum):
+    """Where the processes that answer us run. The values are those in the C++ benchmarks' names."""
+
+    SAME_CORE = "same_core"
+    TWO_CORES = "two_cores"
+
+    @property
+    def label(self) -> str:
+        return self.replace("_", " ")
+
+
+# The placements that this machine allows, each with the CPU for our peers.
+PLACEMENTS = {Placement.SAME_CORE: CLIENT_CPU}
+if OTHER_CPU is not None:
+    PLACEMENTS[Placement.TWO_CORES] = OTHER_CPU
+
+
+def threads(pid: int) -> list[Path]:
+    """Returns the /proc directory of each thread of a process."""
+    return list(Path(f"/proc/{pid}/task").iterdir())
+
+
+def _set_affinity(pid: int, cpus: set[int]) -> None:
+    for thread in threads(pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cpus)
+
+
+@contextlib.contextmanager
+def pinned(placement: Placement, *peers: int) -> Iterator[None]:
+    """Pins every thread of this process and of `peers`. Leaving unpins this process only."""
+    previous = os.sched_getaffinity(0)
+    try:
+        _set_affinity(os.getpid(), {CLIENT_CPU})
+        for peer in peers:
+            _set_affinity(peer, {PLACEMENTS[placement]})
+        yield
+    finally:
+        _set_affinity(os.getpid(), previous)
+
+
+def run_cpp(benchmark: str, iterations: int) -> dict[str, Any]:
+    """Runs one C++ benchmark and returns its JSON record, which includes its counters."""
+    program = shutil.which(_PROGRAM)
+    if program is None:
+        raise SystemExit(f"{_PROGRAM} is not on the PATH. Run the benchmarks with ./dev bench.")
+    command = [
+        program,
+        f"--benchmark_filter=^{benchmark}(/|$)",
+        f"--benchmark_min_time={iterations}x",
+        "--benchmark_format=json",
+        f"--client_cpu={CLIENT_CPU}",
+    ]
+    if OTHER_CPU is not None:
+        command.append(f"--other_cpu={OTHER_CPU}")
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    records: list[dict[str, Any]] = json.loads(output)["benchmarks"]
+    (record,) = records
+    return record

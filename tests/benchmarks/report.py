@@ -1,0 +1,68 @@
+"""The table of results, and the hardware that they came from."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_BLANK = "-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One line of the table. `met` is None for a row that has no target."""
+
+    work: str
+    ours: str
+    floor: str = _BLANK
+    ratio: str = _BLANK
+    target: str = _BLANK
+    met: bool | None = None
+    # Printed under the table.
+    note: str = ""
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds * 1e9:.0f} ns"
+
+
+def compare(work: str, ours: float, floor: float, floor_name: str, limit: float | None) -> Row:
+    """Returns the row for a time that should be at most `limit` times its floor."""
+    return Row(
+        work=work,
+        ours=format_seconds(ours),
+        floor=f"{format_seconds(floor)} ({floor_name})",
+        ratio=f"{ours / floor:.2f}x",
+        target=_BLANK if limit is None else f"≤ {limit:g}x",
+        met=None if limit is None else ours <= limit * floor,
+    )
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Returns Markdown that is also aligned as plain text."""
+    verdicts = {True: "yes", False: "**no**", None: _BLANK}
+    lines = [["Work", "Ours", "Floor", "Ratio", "Target", "Met"]]
+    lines += [[r.work, r.ours, r.floor, r.ratio, r.target, verdicts[r.met]] for r in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def hardware() -> str:
+    cpu: dict[str, str] = {}
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        key, _, value = line.partition(":")
+        cpu[key.strip()] = value.strip()
+    virtual = " (virtual machine)" if "hypervisor" in cpu.get("flags", "").split() else ""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return (
+        f"{cpu.get('model name', platform.machine())}{virtual}, "
+        f"{len(os.sched_getaffinity(0))} CPUs, {memory / 2**30:.0f} GiB, "
+        f"Linux {platform.release()}, Python {platform.python_version()}"
+    )
