@@ -92,10 +92,10 @@ std::string Address::local_path() const {
   return absl::StrCat(path_, kLocalSuffix);
 }
 
-sockaddr_un Address::local_sockaddr() const {
+sockaddr_un SocketName(const std::string& path) {
   sockaddr_un address = {};
   address.sun_family = AF_UNIX;
-  local_path().copy(address.sun_path, sizeof(address.sun_path) - 1);
+  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
   return address;
 }
 

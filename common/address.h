@@ -20,7 +20,6 @@ class Address {
   // The gRPC socket's absolute path.
   const std::string& path() const { return path_; }
   std::string local_path() const;
-  sockaddr_un local_sockaddr() const;
   // The form that gRPC and Resolve both accept.
   std::string uri() const;
 
@@ -33,6 +32,9 @@ class Address {
 
   std::string path_;
 };
+
+// `path` must be one of an Address's, and so short enough.
+sockaddr_un SocketName(const std::string& path);
 
 }  // namespace tensorlend::internal
 

@@ -96,6 +96,7 @@ absl::Status Serve(const DaemonOptions& options) {
   loop->Unwatch(options.parent_fd);
   handlers.Stop();
   local.reset();
+  grpc->StopAccepting();
   std::thread closer([&] {
     grpc->Shutdown();
     loop->Post([&] { loop->Stop(); });

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <utility>
 
+#include "absl/log/log.h"
 #include "absl/strings/str_format.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -13,6 +14,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "server/grpc_reactors.h"
+#include "server/listener.h"
 #include "tensorlend/v1/service.grpc.pb.h"
 
 namespace tensorlend::internal {
@@ -150,12 +152,43 @@ class Server final : public GrpcFrontEnd {
  public:
   Server(EventLoop& loop, Handlers& handlers) : service_(loop, handlers) {}
 
-  absl::Status Listen(const Address& address) {
+  absl::Status Listen(EventLoop& loop, const Address& address) {
+    TL_ASSIGN_OR_RETURN(listener_, Listener::Start(loop, address.path(),
+                                                   [this](UniqueFd socket) {
+                                                     Adopt(std::move(socket));
+                                                   }));
+    return absl::OkStatus();
+  }
+
+  void StopAccepting() override { listener_.reset(); }
+
+  void Shutdown() override {
+    if (server_ == nullptr) return;
+    server_->GetHealthCheckService()->Shutdown();
+    // Time for the last responses to leave. Streams are then cancelled.
+    server_->Shutdown(std::chrono::system_clock::now() +
+                      std::chrono::milliseconds(200));
+  }
+
+ private:
+  void Adopt(UniqueFd socket) {
+    // gRPC's threads wake every second or so, so they wait for a first client.
+    if (server_ == nullptr) Build();
+    const absl::Status status =
+        server_ == nullptr ? absl::InternalError("It did not start.")
+                           : inlet_->AcceptConnectedFd(socket.Release());
+    if (!status.ok()) {
+      LOG_EVERY_N_SEC(WARNING, 10) << "gRPC refused a client: " << status;
+    }
+  }
+
+  void Build() {
     constexpr int kMinPingIntervalMs = 1000;
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(address.uri(), grpc::InsecureServerCredentials());
+    builder.experimental().AddPassiveListener(grpc::InsecureServerCredentials(),
+                                              inlet_);
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     // By default, gRPC hangs up on idle clients that send keepalive pings.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
@@ -165,25 +198,15 @@ class Server final : public GrpcFrontEnd {
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     builder.RegisterService(&service_);
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(
-          absl::StrFormat("Cannot listen on %s.", Quote(address.path())));
-    }
+    if (server_ == nullptr) return;
     server_->GetHealthCheckService()->SetServingStatus(
         v1::TensorService::service_full_name(), true);
-    return absl::OkStatus();
   }
 
-  void Shutdown() override {
-    server_->GetHealthCheckService()->Shutdown();
-    // Time for the last responses to leave. Streams are then cancelled.
-    server_->Shutdown(std::chrono::system_clock::now() +
-                      std::chrono::milliseconds(200));
-  }
-
- private:
   Service service_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::PassiveListener> inlet_;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace
@@ -191,7 +214,7 @@ class Server final : public GrpcFrontEnd {
 absl::StatusOr<std::unique_ptr<GrpcFrontEnd>> GrpcFrontEnd::Start(
     EventLoop& loop, Handlers& handlers, const Address& address) {
   auto server = std::make_unique<Server>(loop, handlers);
-  TL_RETURN_IF_ERROR(server->Listen(address));
+  TL_RETURN_IF_ERROR(server->Listen(loop, address));
   return server;
 }
 

@@ -18,8 +18,10 @@ class GrpcFrontEnd {
       EventLoop& loop, Handlers& handlers, const Address& address);
   virtual ~GrpcFrontEnd() = default;
 
-  // Ends every call, and blocks until they have ended. Once there are calls,
-  // that takes a running event loop on another thread.
+  virtual void StopAccepting() = 0;
+
+  // After StopAccepting, ends every call and blocks until they have ended. That
+  // needs the event loop, so call it on another thread.
   virtual void Shutdown() = 0;
 };
 

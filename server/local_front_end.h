@@ -8,6 +8,7 @@
 #include "common/unique_fd.h"
 #include "server/event_loop.h"
 #include "server/handlers.h"
+#include "server/listener.h"
 #include "server/local_connection.h"
 
 namespace tensorlend::internal {
@@ -22,17 +23,14 @@ class LocalFrontEnd final : public LocalConnection::Owner {
   ~LocalFrontEnd() override;
 
  private:
-  LocalFrontEnd(EventLoop& loop, Handlers& handlers, UniqueFd listener);
+  LocalFrontEnd(EventLoop& loop, Handlers& handlers);
 
-  absl::Status WatchListener();
-  void Accept();
   void Adopt(UniqueFd socket, SessionId session) override;
   void Drop(LocalConnection& connection) override;
 
   EventLoop& loop_;
   Handlers& handlers_;
-  UniqueFd listener_;
-  EventLoop::TimerId resume_timer_;
+  std::unique_ptr<Listener> listener_;
   absl::flat_hash_map<LocalConnection*, std::unique_ptr<LocalConnection>>
       connections_;
 };

@@ -1,0 +1,44 @@
+#ifndef TENSORLEND_SERVER_LISTENER_H_
+#define TENSORLEND_SERVER_LISTENER_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "common/unique_fd.h"
+#include "server/event_loop.h"
+
+namespace tensorlend::internal {
+
+// Accepts connections on a Unix socket, as non-blocking sockets.
+class Listener {
+ public:
+  using OnAccept = std::function<void(UniqueFd)>;
+
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(
+      EventLoop& loop, const std::string& path, OnAccept on_accept);
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener();
+
+ private:
+  Listener(EventLoop& loop, UniqueFd socket, OnAccept on_accept)
+      : loop_(loop),
+        socket_(std::move(socket)),
+        on_accept_(std::move(on_accept)) {}
+
+  absl::Status Watch();
+  void Accept();
+  void Pause();
+
+  EventLoop& loop_;
+  UniqueFd socket_;
+  OnAccept on_accept_;
+  EventLoop::TimerId resume_timer_;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_LISTENER_H_
