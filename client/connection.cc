@@ -53,7 +53,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Dial(
   // A child forked before the socket is registered would keep it open.
   const auto lock = ForkLock();
   UniqueFd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  const sockaddr_un name = address.local_sockaddr();
+  const sockaddr_un name = SocketName(address.local_path());
   if (!fd.valid() ||
       connect(fd.get(), reinterpret_cast<const sockaddr*>(&name),
               sizeof(name)) != 0 ||

@@ -13,7 +13,8 @@ namespace tensorlend {
 // values: use a read-only tensor as an input, never as an output.
 absl::StatusOr<Ort::Value> ToOrtValue(const Tensor& tensor);
 
-// The tensor owns `value`. On failure, `value` is left intact.
+// The tensor owns `value`, so the Ort::Env that allocated it must outlive the
+// tensor. On failure, `value` is left intact.
 absl::StatusOr<Tensor> FromOrtValue(Ort::Value&& value);
 
 }  // namespace tensorlend
