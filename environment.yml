@@ -9,6 +9,7 @@ dependencies:
   - ninja
   - ccache
   - clang-tools=22
+  - clang-22 # For its headers, which clang-tidy needs.
   - python=3.12
   - uv
   - nanobind=2.12
@@ -24,3 +25,6 @@ dependencies:
   - gmock=1.17
   - benchmark=1.9
   - buf=1
+  - cuda-driver-dev=13
+  - cuda-cudart-dev=13
+  - patchelf

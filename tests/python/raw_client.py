@@ -1,0 +1,47 @@
+"""A client of the local socket that sends whatever it is told to."""
+
+import socket
+import struct
+
+from stubs import local
+
+
+class RawClient:
+    def __init__(self, daemon, name="raw"):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(30)
+        self.socket.connect(daemon.address.removeprefix("unix://") + ".local")
+        self.fds = []
+        if name:
+            hello = {"min_version": 1, "max_version": 1, "client_name": name}
+            self.session = self.call(hello=hello).hello.session
+
+    @staticmethod
+    def frame(**fields):
+        body = local.ClientFrame(**fields).SerializeToString()
+        return struct.pack("<I", len(body)) + body
+
+    def _read(self, size):
+        data = b""
+        while len(data) < size:
+            chunk, fds, _, _ = socket.recv_fds(self.socket, size - len(data), 1)
+            if not chunk:
+                raise EOFError
+            data += chunk
+            self.fds += fds
+        return data
+
+    def receive(self):
+        return local.DaemonFrame.FromString(self._read(*struct.unpack("<I", self._read(4))))
+
+    def call(self, **fields):
+        self.socket.sendall(self.frame(id=1, **fields))
+        return self.receive()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.socket.close()
+        for fd in self.fds:
+            socket.close(fd)

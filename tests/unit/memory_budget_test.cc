@@ -1,0 +1,58 @@
+#include "server/memory_budget.h"
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "absl/strings/str_cat.h"
+#include "common/bounds.h"
+#include "tests/unit/matchers.h"
+
+namespace tensorlend::internal {
+namespace {
+
+class CgroupTest : public ::testing::Test {
+ protected:
+  ~CgroupTest() override {
+    std::error_code ignored;
+    std::filesystem::remove_all(root_, ignored);
+  }
+
+  void Write(const std::filesystem::path& path, const char* text) {
+    std::filesystem::create_directories((root_ / path).parent_path());
+    std::ofstream(root_ / path) << text;
+  }
+
+  std::filesystem::path root_ =
+      absl::StrCat(::testing::TempDir(), "cgroup-", getpid());
+};
+
+TEST_F(CgroupTest, AnAncestorsLimitCountsInVersion2) {
+  Write("proc/self/cgroup", "0::/pod/app\n");
+  Write("sys/fs/cgroup/pod/memory.max", "268435456\n");
+  Write("sys/fs/cgroup/pod/app/memory.max", "max\n");
+  EXPECT_EQ(AvailableMemory(root_), 256 * kMiB);
+}
+
+TEST_F(CgroupTest, AContainersOwnMountIsFoundInVersion1) {
+  Write("proc/self/cgroup", "5:cpu:/other\n4:memory:/docker/abc\n");
+  Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "134217728\n");
+  EXPECT_EQ(AvailableMemory(root_), 128 * kMiB);
+}
+
+TEST(PlanMemory, DefaultsToHalf) {
+  EXPECT_EQ(PlanMemory(kGiB, std::nullopt)->tensor_bytes, 512 * kMiB);
+}
+
+TEST(PlanMemory, TheTensorsAndTheIndexFitTogether) {
+  const MemoryBudget budget = PlanMemory(kGiB, 900 * kMiB).value();
+  EXPECT_GE(budget.index_bytes, 8 * kMiB);
+  EXPECT_LT(budget.tensor_bytes + budget.index_bytes, kGiB - (32 * kMiB));
+}
+
+TEST(PlanMemory, RefusesALimitThatTheKernelWouldKillItFor) {
+  EXPECT_THAT(PlanMemory(kGiB, kGiB), testing::IsInvalid("does not fit"));
+}
+
+}  // namespace
+}  // namespace tensorlend::internal
