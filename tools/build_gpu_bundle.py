@@ -1,0 +1,88 @@
+"""Packs a wheel, tests and benchmarks into one archive for a GPU machine, and prints its path.
+
+Usage: build_gpu_bundle.py BUILD_DIRECTORY WHEEL OUTPUT_DIRECTORY
+
+tests/gpu/run is the archive's entry point.
+"""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import conda_env
+from build_wheel import PROGRAM_LIBRARIES, PROGRAMS, ROOT
+from bundle_libraries import bundle_programs
+
+_NAME = "tensorlend-gpu-bundle"
+_MIB = 1 << 20
+_SIZE_LIMIT = 60 * _MIB
+_SOURCES = (
+    "tests/benchmarks/*.py",
+    "tests/python/conftest.py",
+    "tests/python/devices/**/*",
+    "tests/python/support.py",
+)
+# The machine may lack pytest-timeout, so a stuck test prints its stacks and `run` ends it.
+_PYTEST_INI = """\
+[pytest]
+addopts = -ra -p no:cacheprovider
+faulthandler_timeout = 120
+markers = timeout: the limit for pytest-timeout, where that is installed
+pythonpath = tests/python
+testpaths = tests/python/devices
+"""
+
+
+def _copy_sources(stage: Path) -> None:
+    for pattern in _SOURCES:
+        files = [p for p in ROOT.glob(pattern) if p.is_file() and "__pycache__" not in p.parts]
+        if not files:
+            raise SystemExit(f"Nothing matches {pattern}, which the bundle needs.")
+        for file in files:
+            target = stage / file.relative_to(ROOT)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
+    shutil.copy(ROOT / "tests" / "gpu" / "run", stage)
+    (stage / "pytest.ini").write_text(_PYTEST_INI)
+
+
+def _copy_cpp_tests(build: Path, wheel: Path, overlay: Path) -> list[Path]:
+    """Writes what `run` lays over the unpacked wheel. Returns the added libraries' originals."""
+    with zipfile.ZipFile(wheel) as archive:
+        paths = map(Path, archive.namelist())
+        present = {path.name for path in paths if path.parent == PROGRAM_LIBRARIES}
+    tests = {build / "bin" / "tensorlend_tests": overlay / PROGRAMS / "tensorlend_tests"}
+    return bundle_programs(tests, overlay / PROGRAM_LIBRARIES, present)
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+
+def build_gpu_bundle(build: Path, wheel: Path, output: Path) -> Path:
+    output.mkdir(parents=True, exist_ok=True)
+    bundle = output / f"{_NAME}.tar.gz"
+    with tempfile.TemporaryDirectory() as directory:
+        stage = Path(directory, _NAME)
+        _copy_sources(stage)
+        shutil.copy(wheel, stage)
+        libraries = _copy_cpp_tests(build, wheel, stage / "overlay")
+        conda_env.copy_licenses(libraries, (), stage / "licenses")
+        with tarfile.open(bundle, "w:gz") as archive:
+            archive.add(stage, _NAME, filter=_without_owner)
+    size = bundle.stat().st_size
+    if size >= _SIZE_LIMIT:
+        bundle.unlink()
+        raise SystemExit(
+            f"The bundle takes {size / _MIB:.1f} MiB, and must be under {_SIZE_LIMIT // _MIB} MiB."
+        )
+    return bundle
+
+
+if __name__ == "__main__":
+    print(build_gpu_bundle(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3])))
