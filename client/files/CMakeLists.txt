@@ -1,0 +1,9 @@
+find_package(ZLIB REQUIRED)
+
+add_library(tensorlend_files STATIC
+  catalog.cc errors.cc extent.cc format.cc input_file.cc json_walk.cc npy.cc npz.cc
+  output_file.cc put_file.cc safetensors.cc save.cc shards.cc zip.cc)
+add_library(tensorlend::files ALIAS tensorlend_files)
+target_link_libraries(tensorlend_files
+  PUBLIC tensorlend::client
+  PRIVATE absl::flat_hash_set nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -1,0 +1,42 @@
+// The errors that the file formats share.
+#ifndef TENSORLEND_CLIENT_FILES_ERRORS_H_
+#define TENSORLEND_CLIENT_FILES_ERRORS_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_format.h"
+
+namespace tensorlend::internal {
+
+inline constexpr std::string_view kPickleAdvice =
+    "Unpickling can run any code, so tensorlend never does it. If you trust "
+    "the file, load it with torch.load(path, weights_only=True) and put the "
+    "result, or convert it to safetensors.";
+
+template <typename... Args>
+absl::Status Invalid(const absl::FormatSpec<Args...>& format,
+                     const Args&... args) {
+  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
+}
+
+absl::Status Truncated(uint64_t size, uint64_t needed);
+
+// A status for which FileErrno returns `number`.
+absl::Status SystemError(int number);
+
+// Like WithContext, but keeps the errno.
+absl::Status Within(std::string_view context, const absl::Status& status);
+
+// Like Quote, but it is the start of a long path that is left out.
+std::string QuotePath(const std::filesystem::path& path);
+
+// Refuses a NUL, at which the system would take the path to end.
+absl::Status CheckPath(const std::filesystem::path& path);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_FILES_ERRORS_H_

@@ -1,0 +1,33 @@
+// Integers as all three file formats store them.
+#ifndef TENSORLEND_CLIENT_FILES_LITTLE_ENDIAN_H_
+#define TENSORLEND_CLIENT_FILES_LITTLE_ENDIAN_H_
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "absl/log/check.h"
+
+namespace tensorlend::internal {
+
+static_assert(std::endian::native == std::endian::little,
+              "Elements are read and written without swapping their bytes.");
+
+// The integer in the `width` bytes at `offset`, which `bytes` must have.
+inline uint64_t LoadInt(std::string_view bytes, size_t offset, size_t width) {
+  CHECK_LE(offset + width, bytes.size());
+  uint64_t number = 0;
+  std::memcpy(&number, bytes.data() + offset, width);
+  return number;
+}
+
+inline void AppendInt(std::string& bytes, uint64_t number, size_t width) {
+  bytes.append(reinterpret_cast<const char*>(&number), width);
+}
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_FILES_LITTLE_ENDIAN_H_
