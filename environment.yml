@@ -21,6 +21,7 @@ dependencies:
   - onnxruntime-cpp=1.24.2=*cpu
   - nlohmann_json=3.12
   - cli11=2
+  - zlib
   - gtest=1.17
   - gmock=1.17
   - benchmark=1.9

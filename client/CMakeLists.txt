@@ -1,6 +1,6 @@
 add_library(tensorlend_client STATIC
   bundle.cc client.cc connection.cc fetch.cc fork_lock.cc lease.cc link.cc publish.cc
-  tensor.cc wire.cc)
+  reaper.cc segment.cc tensor.cc tensor_copy.cc wire.cc)
 add_library(tensorlend::client ALIAS tensorlend_client)
 target_include_directories(tensorlend_client PUBLIC include)
 target_link_libraries(tensorlend_client PUBLIC tensorlend_common)
@@ -8,6 +8,8 @@ target_link_libraries(tensorlend_client PUBLIC tensorlend_common)
 add_library(tensorlend_ort STATIC ort.cc)
 add_library(tensorlend::ort ALIAS tensorlend_ort)
 target_link_libraries(tensorlend_ort PUBLIC tensorlend_client tensorlend_common_ort)
+
+add_subdirectory(files)
 
 add_executable(tensorlend_cli cli/main.cc)
 set_target_properties(tensorlend_cli PROPERTIES OUTPUT_NAME tensorlend)

@@ -38,15 +38,24 @@ absl::StatusOr<Client> Client::Connect(ConnectOptions options) {
   TL_RETURN_IF_ERROR(internal::CheckLabel("client name", options.name));
   TL_RETURN_IF_ERROR(CheckTimeout(options.timeout));
   auto link =
-      std::make_unique<internal::Link>(std::move(address), std::move(options));
+      std::make_shared<internal::Link>(std::move(address), std::move(options));
+  link->origin()->link = link;
   TL_RETURN_IF_ERROR(link->Connect().status());
   return Client(std::move(link));
 }
 
-Client::Client(std::unique_ptr<internal::Link> link) : link_(std::move(link)) {}
+Client::Client(std::shared_ptr<internal::Link> link) : link_(std::move(link)) {}
 Client::Client(Client&& other) noexcept = default;
-Client& Client::operator=(Client&& other) noexcept = default;
-Client::~Client() = default;
+
+Client& Client::operator=(Client&& other) noexcept {
+  Client old(std::move(other));
+  link_.swap(old.link_);
+  return *this;
+}
+
+Client::~Client() {
+  if (link_ != nullptr) link_->Close(/*wait=*/false);
+}
 
 absl::StatusOr<std::string> Client::Put(const Value& value,
                                         const PutOptions& options) {
@@ -56,7 +65,7 @@ absl::StatusOr<std::string> Client::Put(const Value& value,
 absl::StatusOr<Tensor> Client::Empty(absl::Span<const int64_t> shape,
                                      DType dtype, Device device,
                                      absl::Duration timeout) {
-  internal::TensorState state = {.copied = link_->copied()};
+  internal::TensorState state = {.origin = link_->origin()};
   TL_ASSIGN_OR_RETURN(state.view.spec,
                       internal::MakeSpec(dtype, shape, device));
   TL_RETURN_IF_ERROR(CheckTimeout(timeout));
@@ -124,9 +133,13 @@ absl::StatusOr<Stats> Client::GetStats() {
                  .leases = response.leases(),
                  .waiters = response.waiters()};
   for (const auto& of : response.devices()) {
-    TL_ASSIGN_OR_RETURN(const Device device, internal::ReadDevice(of.device()));
-    stats.devices.push_back({device, of.used_bytes(), of.pooled_bytes(),
-                             of.limit_bytes(), of.segments()});
+    // Not by UUID: that would load the driver, and may be a GPU that is hidden
+    // here.
+    const Device device = {static_cast<DeviceType>(of.device().type()),
+                           of.device().index()};
+    stats.devices.push_back(
+        {device, of.used_bytes(), of.pooled_bytes(), of.limit_bytes(),
+         of.segments(), of.quarantined_bytes(), of.kind(), of.device().uuid()});
     stats.used_bytes += of.used_bytes();
     stats.pooled_bytes += of.pooled_bytes();
     stats.limit_bytes += of.limit_bytes();
@@ -139,8 +152,8 @@ absl::StatusOr<Stats> Client::GetStats() {
 
 void Client::Close() { link_->Close(/*wait=*/true); }
 
-uint64_t Client::copied_bytes() const { return *link_->copied(); }
+uint64_t Client::copied_bytes() const { return link_->origin()->copied_bytes; }
 
-const std::string& Client::address() const { return link_->uri(); }
+const std::string& Client::address() const { return link_->origin()->address; }
 
 }  // namespace tensorlend

@@ -7,9 +7,11 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <set>
 #include <system_error>
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "common/status.h"
@@ -17,6 +19,12 @@
 
 namespace tensorlend::internal {
 namespace {
+
+// Guarded by ForkLock().
+std::set<Connection*>& AllConnections() {
+  static absl::NoDestructor<std::set<Connection*>> all;
+  return *all;
+}
 
 // Names the socket or, if that cannot be seen, the directory that hides it.
 absl::Status Forbidden(const Address& address) {
@@ -60,20 +68,32 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Dial(
       fcntl(fd.get(), F_SETFL, 0) != 0) {
     return DialError(address, errno);
   }
-  return std::shared_ptr<Connection>(
-      new Connection(address.uri(), std::move(fd)));
+  return std::shared_ptr<Connection>(new Connection(std::move(fd)));
 }
 
-Connection::Connection(std::string address, UniqueFd socket)
-    : address_(std::move(address)),
-      wire_(std::make_shared<Wire>(std::move(socket))) {
+Connection::Connection(UniqueFd socket)
+    : wire_(std::make_shared<Wire>(std::move(socket))) {
   AddForkAware(*this);
+  AllConnections().insert(this);
 }
 
 Connection::~Connection() {
   const auto lock = ForkLock();
   wire_->Close();
   RemoveForkAware(*this);
+  AllConnections().erase(this);
+}
+
+std::vector<std::shared_ptr<Connection>> Connection::Siblings() {
+  std::vector<std::shared_ptr<Connection>> siblings;
+  const auto lock = ForkLock();
+  for (Connection* other : AllConnections()) {
+    if (other == this || other->incarnation_ != incarnation_) continue;
+    if (auto alive = other->weak_from_this().lock()) {
+      siblings.push_back(std::move(alive));
+    }
+  }
+  return siblings;
 }
 
 absl::Status Connection::Greet(const std::string& client_name,

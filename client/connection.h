@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "client/fork_lock.h"
 #include "client/wire.h"
@@ -16,7 +17,8 @@ namespace tensorlend::internal {
 // socket closes when the last of them goes, so end-of-file tells the daemon
 // that this process can touch none of its blocks. In a forked child it becomes
 // a session of the child's own, with the same holds. Thread-safe.
-class Connection final : ForkAware {
+class Connection final : public std::enable_shared_from_this<Connection>,
+                         ForkAware {
  public:
   // Tries once. Fails with Unavailable if nothing is listening yet.
   static absl::StatusOr<std::shared_ptr<Connection>> Dial(
@@ -29,8 +31,10 @@ class Connection final : ForkAware {
   absl::Status Greet(const std::string& client_name, Patience patience);
   bool greeted() const { return session_ != 0; }
 
+  // This process's other connections to the same daemon.
+  std::vector<std::shared_ptr<Connection>> Siblings();
+
   Wire& wire() { return *wire_; }
-  const std::string& address() const { return address_; }
   // These two are known once greeted.
   uint64_t session() const { return session_; }
   uint64_t incarnation() const { return incarnation_; }
@@ -38,15 +42,16 @@ class Connection final : ForkAware {
   // Counts a hold that the daemon has granted, and gives one up.
   void AddHold() { ++holds_; }
   void DropHold(uint64_t block_id);
+  // For a hold that a forked child did not inherit.
+  void ForgetHold() { --holds_; }
 
  private:
-  Connection(std::string address, UniqueFd socket);
+  explicit Connection(UniqueFd socket);
 
   void BeforeFork() override { wire_->BeforeFork(holds_ > 0); }
   void AfterForkInParent() override { wire_->AfterForkInParent(); }
   void AfterForkInChild() override;
 
-  std::string address_;
   std::shared_ptr<Wire> wire_;
   std::atomic<uint64_t> session_ = 0;
   std::atomic<uint64_t> incarnation_ = 0;

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/strings/str_format.h"
+#include "client/publish.h"
 #include "common/messages.h"
 #include "common/ref.h"
 #include "common/status.h"
@@ -12,24 +14,80 @@
 namespace tensorlend::internal {
 namespace {
 
+// Has the daemon copy a GPU tensor to the CPU, so that this process needs no
+// driver, no context and no sight of that GPU.
+absl::StatusOr<Tensor> Download(Link& link,
+                                const std::shared_ptr<Connection>& connection,
+                                const v1::Tensor& tensor, TensorState state) {
+  constexpr double kSlowestBytesPerSecond = 100e6;
+  v1::ClientFrame frame;
+  *frame.mutable_copy()->mutable_source() = tensor;
+  v1::Tensor& target = *frame.mutable_copy()->mutable_target();
+  target.set_dtype(tensor.dtype());
+  *target.mutable_shape() = tensor.shape();
+  TL_ASSIGN_OR_RETURN(state.view.spec, ReadSpec(target));
+  if (const uint64_t size = state.view.spec.nbytes; size > 0) {
+    TL_ASSIGN_OR_RETURN(auto leases,
+                        Allocate(link, connection, {state.view.spec}, {}));
+    target.mutable_block()->set_id(leases.at(0)->block_id());
+    TL_RETURN_IF_ERROR(link.Call(*connection, frame,
+                                 absl::Seconds(static_cast<double>(size) /
+                                               kSlowestBytesPerSecond))
+                           .status());
+    state.lease = std::move(leases[0]);
+    state.CountCopy(size);
+  }
+  return TensorState::Wrap(std::move(state));
+}
+
 // Completes `state` as a view of `tensor`, or a copy if `options` ask for one.
-absl::StatusOr<Tensor> OpenTensor(Link& link, const v1::Tensor& tensor,
+absl::StatusOr<Tensor> OpenTensor(Link& link,
+                                  const std::shared_ptr<Connection>& connection,
+                                  const v1::Tensor& tensor,
                                   const GetOptions& options,
-                                  const Patience& patience, TensorState state) {
-  TL_ASSIGN_OR_RETURN(state.view.spec, ReadSpec(tensor));
+                                  TensorState state) {
+  const auto moved_for_writing = [&] {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("The tensor is not on %v, and writing to a copy there "
+                        "would not change it.",
+                        *options.device));
+  };
+  state.origin = link.origin();
+  state.readonly = options.mode == Mode::kRead;
+  const bool on_gpu = tensor.device().type() == v1::DEVICE_TYPE_CUDA;
+  if (on_gpu && options.device == Device{}) {
+    if (options.mode == Mode::kReadWrite) return moved_for_writing();
+    return Download(link, connection, tensor, std::move(state));
+  }
+
+  absl::StatusOr<Spec> spec = ReadSpec(tensor);
+  if (on_gpu && IsFailedPrecondition(spec.status())) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(spec.status().message(),
+                     " The tensor is there; ask for it on the CPU instead."));
+  }
+  TL_ASSIGN_OR_RETURN(state.view.spec, std::move(spec));
+  Device& device = state.view.spec.device;
+  if (options.device == Device{}) device = Device{};  // An alias will do.
+  const Device wanted = options.device.value_or(device);
+  const bool copying = options.mode == Mode::kCopy || wanted != device;
+  if (copying && options.mode == Mode::kReadWrite) return moved_for_writing();
   state.readonly = options.mode != Mode::kReadWrite;
   state.byte_offset = tensor.byte_offset();
-  state.copied = link.copied();
   if (state.lease != nullptr) {
-    TL_RETURN_IF_ERROR(state.lease->Map(
-        state.readonly ? Access::kRead : Access::kReadWrite, patience));
+    TL_RETURN_IF_ERROR(
+        state.lease->Map(state.readonly ? Access::kRead : Access::kReadWrite,
+                         device, link.PatienceFor()));
   }
-  const Tensor view = TensorState::Wrap(std::move(state));
-  if (options.device.has_value() && *options.device != view.device()) {
-    return view.To(*options.device);
-  }
-  return options.mode == Mode::kCopy ? view.Copy() : view;
+  Tensor view = TensorState::Wrap(std::move(state));
+  if (!copying) return view;
+  TL_ASSIGN_OR_RETURN(const Tensor copy, CopyTo(view, wanted));
+  TensorState result = TensorState::Of(copy);
+  result.readonly = options.mode == Mode::kRead;
+  return TensorState::Wrap(std::move(result));
 }
+
+}  // namespace
 
 absl::StatusOr<Value> OpenValue(Link& link,
                                 const std::shared_ptr<Connection>& connection,
@@ -45,7 +103,7 @@ absl::StatusOr<Value> OpenValue(Link& link,
                          : nullptr);
   }
   if (!value.bundle() && leases.size() == 1) {
-    return OpenTensor(link, value.tensors(0), options, link.PatienceFor(),
+    return OpenTensor(link, connection, value.tensors(0), options,
                       {.lease = std::move(leases[0]),
                        .ref = std::move(*value.mutable_ref()),
                        .meta = std::move(*value.mutable_meta())});
@@ -55,14 +113,12 @@ absl::StatusOr<Value> OpenValue(Link& link,
   for (const v1::Tensor& tensor : value.tensors()) {
     TL_ASSIGN_OR_RETURN(
         Tensor member,
-        OpenTensor(link, tensor, options, link.PatienceFor(),
+        OpenTensor(link, connection, tensor, options,
                    {.lease = std::move(leases[members.size()])}));
     members.emplace_back(tensor.name(), std::move(member));
   }
   return Bundle(std::move(members), value.ref(), value.meta());
 }
-
-}  // namespace
 
 absl::StatusOr<Value> Fetch(Link& link, std::string_view key,
                             const GetOptions& options, bool take) {
@@ -86,6 +142,13 @@ absl::StatusOr<Value> Fetch(Link& link, std::string_view key,
                       link.Call(*connection, frame, options.timeout));
   absl::StatusOr<Value> value = OpenValue(
       link, connection, *reply.frame.mutable_get()->mutable_value(), options);
+  // A copy may have taken long enough for the caller to give up.
+  if (take && value.ok() &&
+      (options.mode == Mode::kCopy || options.device.has_value())) {
+    if (absl::Status wanted = (*link.PatienceFor().check)(); !wanted.ok()) {
+      value = std::move(wanted);
+    }
+  }
   if (take && value.ok()) connection->wire().ConfirmTake(frame.id());
   if (take && !value.ok()) connection->wire().UndoTake(frame.id());
   return value;

@@ -9,6 +9,12 @@
 
 namespace tensorlend::internal {
 
+// Turns the daemon's description of `value`, whose blocks `connection` now
+// holds, into tensors as `options` ask. On failure the holds are given up.
+absl::StatusOr<Value> OpenValue(Link& link,
+                                const std::shared_ptr<Connection>& connection,
+                                v1::Value& value, const GetOptions& options);
+
 // Client::Get, or with `take`, Client::Take.
 absl::StatusOr<Value> Fetch(Link& link, std::string_view key,
                             const GetOptions& options, bool take);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/base/no_destructor.h"
+#include "common/fork_generation.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -30,6 +31,7 @@ Registry& TheRegistry() {
 }
 
 Registry::Registry() {
+  ForkGeneration();  // So that it has changed before the handler below runs.
   pthread_atfork(
       [] {
         TheRegistry().mutex.lock();

@@ -6,6 +6,8 @@
 #include "absl/container/btree_set.h"
 #include "client/connection.h"
 #include "client/fork_lock.h"
+#include "client/reaper.h"
+#include "common/fork_generation.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -29,28 +31,73 @@ Lease::Lease(std::shared_ptr<Connection> connection, const v1::Block& block,
       segment_id_(block.segment_id()),
       offset_(block.offset()),
       size_(block.size()),
-      state_(state) {
+      state_(state),
+      fork_generation_(ForkGeneration()) {
   connection_->AddHold();
 }
 
 Lease::~Lease() {
-  if (readable_ != nullptr) {
+  if (segment_ == nullptr) {
+    connection_->DropHold(block_id_);
+    return;
+  }
+  {
     const auto lock = ForkLock();
     ByAddress().erase({data(Access::kRead), this});
   }
-  connection_->DropHold(block_id_);
+  in_use()->EndUse().IgnoreError();
+  const bool inherited = fork_generation_ != ForkGeneration();
+  if (inherited && device().type == DeviceType::kCuda) {
+    connection_->ForgetHold();
+    return;
+  }
+  Fence fence;
+  if (GpuReaches(device()) && use_ == Use::kAnyStream) fence.device = device();
+  for (auto& [stream, mark] : marks_) {
+    if (!inherited) fence.marks.push_back(std::move(mark));
+  }
+  auto release = [connection = std::move(connection_), id = block_id_,
+                  segment = std::move(segment_)]() mutable {
+    segment.reset();  // First, so that retiring the segment unmaps it.
+    connection->DropHold(id);
+  };
+  if (fence.device.has_value() || !fence.marks.empty()) {
+    Reap(std::move(fence), std::move(release));
+  } else {
+    release();
+  }
 }
 
-absl::Status Lease::Map(Access access, const Patience& patience) {
-  Wire& wire = connection_->wire();
+absl::Status Lease::Map(Access access, Device as, const Patience& patience) {
+  TL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
+                      connection_->wire().OpenSegment(segment_id_, patience));
   if (access == Access::kReadWrite) {
-    TL_ASSIGN_OR_RETURN(writable_, wire.Map(segment_id_, access, patience));
+    TL_ASSIGN_OR_RETURN(writable_, segment->Map(access));
   }
-  TL_ASSIGN_OR_RETURN(readable_,
-                      wire.Map(segment_id_, Access::kRead, patience));
+  TL_ASSIGN_OR_RETURN(readable_, segment->Map(Access::kRead));
+  TL_RETURN_IF_ERROR(in_use()->BeginUse(as));
+  segment_ = std::move(segment);
   const auto lock = ForkLock();
   ByAddress().emplace(data(Access::kRead), this);
   return absl::OkStatus();
+}
+
+Device Lease::device() const { return segment_->device(); }
+
+absl::Status Lease::ReleaseAfter(Stream stream) {
+  if (!GpuReaches(device())) return absl::OkStatus();
+  TL_ASSIGN_OR_RETURN(std::unique_ptr<StreamMark> mark,
+                      StreamMark::Record(device(), stream));
+  // The mark that this one replaces is destroyed after the lock is released.
+  const auto lock = ForkLock();
+  marks_[{stream, std::this_thread::get_id()}].swap(mark);
+  use_ = Use::kMarked;
+  return absl::OkStatus();
+}
+
+absl::Status Lease::Flush() {
+  TL_RETURN_IF_ERROR(in_use()->EndUse());
+  return in_use()->BeginUse(Device{});
 }
 
 std::byte* Lease::data(Access access) const {

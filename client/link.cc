@@ -17,13 +17,14 @@ constexpr absl::Duration kGoodbyeGrace = absl::Seconds(1);
 
 Link::Link(Address address, ConnectOptions options)
     : address_(std::move(address)),
-      uri_(address_.uri()),
       options_(std::move(options)),
       check_([this] {
         TL_RETURN_IF_ERROR(CheckOpen());
         return options_.check_interrupt ? options_.check_interrupt()
                                         : absl::OkStatus();
-      }) {}
+      }) {
+  origin_->address = address_.uri();
+}
 
 absl::Status Link::CheckOpen() const {
   return closed_ ? absl::UnavailableError("The client is closed.")
@@ -42,9 +43,9 @@ absl::StatusOr<std::shared_ptr<Connection>> Link::Connect() {
   }
   if (current != nullptr && current->wire().alive()) {
     // A forked child has yet to greet.
-    const absl::Status status =
-        current->greeted() ? absl::OkStatus()
-                           : current->Greet(options_.name, PatienceFor());
+    absl::Status status = current->greeted()
+                              ? absl::OkStatus()
+                              : current->Greet(options_.name, PatienceFor());
     if (status.ok()) return current;
     if (current->wire().alive()) return status;
   }
@@ -73,7 +74,8 @@ absl::StatusOr<std::shared_ptr<Connection>> Link::Redial() {
     }
     if (status.ok()) return connection;
     if (IsDeadlineExceeded(status)) {
-      return absl::UnavailableError(absl::StrCat(uri_, ": ", status.message()));
+      return absl::UnavailableError(
+          absl::StrCat(origin_->address, ": ", status.message()));
     }
     if (!IsUnavailable(status) || Now() >= deadline) return status;
     absl::SleepFor(std::min(pause, deadline - Now()));

@@ -19,7 +19,6 @@ class Link {
   Link(Address address, ConnectOptions options);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
-  ~Link() { Close(/*wait=*/false); }
 
   // Returns a connection that is ready for calls, waiting for the daemon if a
   // new one is needed.
@@ -37,19 +36,18 @@ class Link {
 
   void Close(bool wait);
 
-  const std::string& uri() const { return uri_; }
+  bool closed() const { return closed_; }
   const std::string& name() const { return options_.name; }
-  const std::shared_ptr<CopyCounter>& copied() const { return copied_; }
+  const std::shared_ptr<Origin>& origin() const { return origin_; }
 
  private:
   absl::StatusOr<std::shared_ptr<Connection>> Redial();
   absl::Status CheckOpen() const;
 
   Address address_;
-  std::string uri_;
   ConnectOptions options_;
   std::function<absl::Status()> check_;
-  std::shared_ptr<CopyCounter> copied_ = std::make_shared<CopyCounter>(0);
+  std::shared_ptr<Origin> origin_ = std::make_shared<Origin>();
   std::atomic<bool> closed_ = false;
   std::shared_ptr<Connection> connection_;  // Guarded by ForkLock().
 };

@@ -4,7 +4,10 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "client/reaper.h"
 #include "common/backends.h"
+#include "common/copier.h"
+#include "common/cuda/identity.h"
 #include "common/messages.h"
 #include "common/status.h"
 
@@ -34,9 +37,13 @@ absl::Status FindInPlace(Link& link, const Connection& connection,
   std::shared_ptr<Lease> lease = item.state->lease;
   uint64_t offset = item.state->byte_offset;
   if (lease == nullptr) {
-    // Another framework's wrapper around one of our read-only views?
+    // Another framework's wrapper around one of our read-only views? With
+    // legacy CUDA IPC, a writable buffer has such an address too.
     lease = Lease::Covering(source.data, source.spec.nbytes);
-    if (lease == nullptr || wanted != Lease::State::kImmutable) {
+    if (lease == nullptr || wanted != Lease::State::kImmutable ||
+        (lease->state() != wanted && !HostReaches(lease->device())) ||
+        (lease->device() != item.stored.device &&
+         item.stored.device != Device{})) {
       return absl::OkStatus();
     }
     offset = source.data - lease->data(Access::kRead);
@@ -63,9 +70,10 @@ auto IdentityOf(const View& view) {
                     view.padded);
 }
 
-// Gives each item that has no block a new one, and copies its bytes there.
+// Gives each item that has no block a new one, and copies its bytes there. On
+// return, no GPU work is still writing any item's block.
 absl::Status CopyIn(Link& link, const std::shared_ptr<Connection>& connection,
-                    absl::Duration timeout, std::vector<Item>& items) {
+                    const PutOptions& options, std::vector<Item>& items) {
   absl::flat_hash_map<decltype(IdentityOf(View())), size_t> indices;
   std::vector<std::pair<Item*, size_t>> placed;
   std::vector<const View*> sources;
@@ -79,28 +87,42 @@ absl::Status CopyIn(Link& link, const std::shared_ptr<Connection>& connection,
     sources.push_back(&item.source);
     specs.push_back(item.stored);
   }
-  if (specs.empty()) return absl::OkStatus();
-
-  TL_ASSIGN_OR_RETURN(const auto leases,
-                      Allocate(link, connection, specs, timeout));
-  for (size_t i = 0; i < specs.size(); ++i) {
-    TL_RETURN_IF_ERROR(Transfer(*sources[i], specs[i].device,
-                                leases[i]->data(Access::kReadWrite)));
-    *link.copied() += specs[i].nbytes;
+  std::vector<std::shared_ptr<Lease>> leases;
+  if (!specs.empty()) {
+    TL_ASSIGN_OR_RETURN(leases,
+                        Allocate(link, connection, specs, options.timeout));
   }
+
+  // Only finished data is published.
+  Copier copier(options.stream);
+  for (const Item& item : items) {
+    // A wrapper of an immutable view has no lease of its own.
+    const bool finished = item.lease != nullptr &&
+                          item.lease->state() == Lease::State::kImmutable;
+    if (finished || !item.state->MayBeUnfinished()) continue;
+    TL_RETURN_IF_ERROR(copier.AwaitProducers(item.state->memory_device()));
+  }
+  for (size_t i = 0; i < specs.size(); ++i) {
+    TL_RETURN_IF_ERROR(copier.Add(*sources[i], specs[i].device,
+                                  leases[i]->data(Access::kReadWrite)));
+  }
+  TL_RETURN_IF_ERROR(copier.Finish());
+  link.origin()->copied_bytes += copier.copied_bytes();
   for (const auto& [item, index] : placed) item->lease = leases[index];
   return absl::OkStatus();
 }
 
 // Fills in all of `request` but the blocks.
-std::vector<Item> Describe(const Value& value, const PutOptions& options,
-                           v1::PutRequest& request) {
+absl::StatusOr<std::vector<Item>> Describe(const Value& value,
+                                           const PutOptions& options,
+                                           v1::PutRequest& request) {
   request.set_name(options.name);
   request.set_meta(options.meta);
   if (options.ttl.has_value()) {
     request.set_ttl(absl::ToDoubleSeconds(*options.ttl));
   }
   request.set_scoped(options.scoped);
+  request.set_linger(absl::ToDoubleSeconds(options.linger));
   request.set_writable(options.is_mutable);
   request.set_timeout(absl::ToDoubleSeconds(options.timeout));
 
@@ -110,8 +132,9 @@ std::vector<Item> Describe(const Value& value, const PutOptions& options,
     item.state = &TensorState::Of(tensor);
     item.source = item.state->CurrentView();
     item.stored = item.source.spec;
-    // Pinned memory is a property of the producer's process.
-    const bool pinned = tensor.device().type == DeviceType::kCudaHost;
+    // That a private array is pinned is its own process's business.
+    const bool pinned = tensor.device().type == DeviceType::kCudaHost &&
+                        item.state->origin == nullptr;
     item.stored.device =
         options.device.value_or(pinned ? Device{} : tensor.device());
     v1::Tensor& out = *request.add_tensors();
@@ -125,10 +148,34 @@ std::vector<Item> Describe(const Value& value, const PutOptions& options,
   } else {
     add("", std::get<Tensor>(value));
   }
+  for (const Item& item : items) {
+    TL_RETURN_IF_ERROR(CheckVisible(item.stored.device));
+  }
   return items;
 }
 
+// Gets to the daemon the releases that this process has yet to send: those on
+// other connections, and those that wait for the GPU.
+absl::Status FlushReleases(
+    Link& link, const std::vector<std::shared_ptr<Connection>>& others) {
+  TL_RETURN_IF_ERROR(DrainReaper(link.PatienceFor()));
+  for (const std::shared_ptr<Connection>& other : others) {
+    v1::ClientFrame request;  // Any request would do, and any answer.
+    request.mutable_list()->set_page_size(1);
+    const absl::Status status = link.Call(*other, request).status();
+    if (!IsUnavailable(status) && !IsFailedPrecondition(status)) {
+      TL_RETURN_IF_ERROR(status);
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::Status CheckVisible(Device device) {
+  return device.type == DeviceType::kCuda ? GpuUuid(device.index).status()
+                                          : absl::OkStatus();
+}
 
 absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
     Link& link, const std::shared_ptr<Connection>& connection,
@@ -138,25 +185,38 @@ absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
   request.set_timeout(absl::ToDoubleSeconds(timeout));
   double total = 0;
   for (const Spec& spec : specs) {
+    TL_RETURN_IF_ERROR(CheckVisible(spec.device));
     WriteSpec(spec, *request.add_tensors());
     total += static_cast<double>(spec.nbytes);
   }
-  TL_ASSIGN_OR_RETURN(
-      const Reply reply,
-      link.Call(*connection, frame,
-                timeout + absl::Seconds(total / kSlowestCommitBytesPerSecond)));
+  const absl::Duration commit =
+      absl::Seconds(total / kSlowestCommitBytesPerSecond);
+  const bool reaping = ReaperIsBusy();
+  absl::StatusOr<Reply> reply = link.Call(*connection, frame, timeout + commit);
+  if (IsResourceExhausted(reply.status())) {
+    if (const auto others = connection->Siblings();
+        reaping || !others.empty()) {
+      TL_RETURN_IF_ERROR(FlushReleases(link, others));
+      v1::ClientFrame again;  // Without the releases that rode on the first.
+      *again.mutable_allocate() = request;
+      again.mutable_allocate()->set_timeout(0);
+      reply = link.Call(*connection, again, commit);
+    }
+  }
+  TL_RETURN_IF_ERROR(reply.status());
   // Every hold has its owner before anything else can fail.
   std::vector<std::shared_ptr<Lease>> leases;
   leases.reserve(specs.size());
-  for (const v1::Block& block : reply.frame.allocate().blocks()) {
+  for (const v1::Block& block : reply->frame.allocate().blocks()) {
     leases.push_back(
         block.id() == 0
             ? nullptr
             : std::make_shared<Lease>(connection, block, Lease::State::kFresh));
   }
-  for (const std::shared_ptr<Lease>& lease : leases) {
-    if (lease == nullptr) continue;
-    TL_RETURN_IF_ERROR(lease->Map(Access::kReadWrite, link.PatienceFor()));
+  for (size_t i = 0; i < leases.size(); ++i) {
+    if (leases[i] == nullptr) continue;
+    TL_RETURN_IF_ERROR(leases[i]->Map(Access::kReadWrite, specs[i].device,
+                                      link.PatienceFor()));
   }
   return leases;
 }
@@ -165,7 +225,8 @@ absl::StatusOr<std::string> Publish(Link& link, const Value& value,
                                     const PutOptions& options) {
   v1::ClientFrame frame;
   v1::PutRequest& request = *frame.mutable_put();
-  std::vector<Item> items = Describe(value, options, request);
+  TL_ASSIGN_OR_RETURN(std::vector<Item> items,
+                      Describe(value, options, request));
   TL_RETURN_IF_ERROR(CheckPut(request));
   TL_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                       link.Connect());
@@ -175,11 +236,20 @@ absl::StatusOr<std::string> Publish(Link& link, const Value& value,
   for (Item& item : items) {
     TL_RETURN_IF_ERROR(FindInPlace(link, *connection, state, item));
   }
-  TL_RETURN_IF_ERROR(CopyIn(link, connection, options.timeout, items));
+  TL_RETURN_IF_ERROR(CopyIn(link, connection, options, items));
   int index = 0;
   for (const Item& item : items) {
     v1::Tensor& tensor = *request.mutable_tensors(index++);
     if (item.lease == nullptr) continue;
+    if (item.lease->state() != Lease::State::kImmutable) {
+      TL_RETURN_IF_ERROR(item.lease->Flush());
+    }
+    // The stream is the only one that a buffer's producer used.
+    if (options.stream.has_value() && !options.is_mutable &&
+        item.lease->state() == Lease::State::kFresh &&
+        item.lease->ever_exposed()) {
+      TL_RETURN_IF_ERROR(item.lease->ReleaseAfter(*options.stream));
+    }
     tensor.mutable_block()->set_id(item.lease->block_id());
     tensor.set_byte_offset(item.byte_offset);
     tensor.set_holder(item.lease->connection().session());

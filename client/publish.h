@@ -12,6 +12,9 @@
 
 namespace tensorlend::internal {
 
+// Fails if `device` is a GPU that this process cannot use.
+absl::Status CheckVisible(Device device);
+
 // Returns a fresh, writable lease for each spec; null where it has no elements.
 absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
     Link& link, const std::shared_ptr<Connection>& connection,

@@ -1,13 +1,8 @@
 #include "tensorlend/tensor.h"
 
-#include <cstdlib>
-
-#include "absl/strings/str_format.h"
 #include "client/tensor_state.h"
 #include "common/backends.h"
-#include "common/bounds.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace tensorlend {
 namespace internal {
@@ -17,8 +12,12 @@ Tensor TensorState::Wrap(TensorState state) {
 }
 
 Tensor TensorState::WrapForeign(ImportedTensor tensor, Owner owner) {
-  const bool ours = tensor.view.spec.nbytes > 0 &&
-                    Lease::Covering(tensor.view.data, 1) != nullptr;
+  const std::shared_ptr<Lease> lease = Lease::Covering(
+      tensor.view.data, std::min<uint64_t>(tensor.view.spec.nbytes, 1));
+  // Legacy CUDA IPC has one address for reading and for writing.
+  const bool ours =
+      lease != nullptr && (lease->state() == Lease::State::kImmutable ||
+                           HostReaches(lease->device()));
   return Wrap({.view = std::move(tensor.view),
                .readonly = tensor.readonly || ours,
                .owner = std::move(owner)});
@@ -39,6 +38,27 @@ View TensorState::CurrentView() const {
   View current = view;
   current.data = Data();
   return current;
+}
+
+View TensorState::Expose() const {
+  if (lease != nullptr) lease->Expose();
+  return CurrentView();
+}
+
+Device TensorState::memory_device() const {
+  return lease != nullptr ? lease->device() : view.spec.device;
+}
+
+bool TensorState::MayBeUnfinished() const {
+  if (!GpuReaches(memory_device()) || view.spec.nbytes == 0) return false;
+  if (lease == nullptr) return true;
+  const Lease::State state = lease->state();
+  return state == Lease::State::kMutable ||
+         (state == Lease::State::kFresh && lease->ever_exposed());
+}
+
+void TensorState::CountCopy(uint64_t bytes) const {
+  if (origin != nullptr) origin->copied_bytes += bytes;
 }
 
 }  // namespace internal
@@ -83,43 +103,32 @@ absl::StatusOr<Tensor> Tensor::FromDLPack(DLManagedTensor* managed) {
 
 absl::StatusOr<DLManagedTensorVersioned*> Tensor::ToDLPack() const {
   // In this order, a buffer that is published meanwhile is marked read-only.
-  const internal::View view = state_->CurrentView();
+  const internal::View view = state_->Expose();
   return internal::ExportDLPack(view, state_,
                                 readonly() ? DLPACK_FLAG_BITMASK_READ_ONLY : 0);
 }
 
 absl::StatusOr<DLManagedTensor*> Tensor::ToLegacyDLPack() const {
-  return internal::ExportLegacyDLPack(state_->CurrentView(), state_);
+  return internal::ExportLegacyDLPack(state_->Expose(), state_);
 }
 
 absl::StatusOr<Tensor> Tensor::To(Device device) const {
   if (device == this->device()) return *this;
-  TL_RETURN_IF_ERROR(internal::BackendFor(device).status());
-  return Copy();
+  if (device != Device{} || !internal::HostReaches(this->device())) {
+    return internal::CopyTo(*this, device);
+  }
+  TensorState alias = *state_;
+  alias.view.spec.device = device;
+  return TensorState::Wrap(std::move(alias));
 }
 
 absl::StatusOr<Tensor> Tensor::Copy() const {
-  TensorState copy = {.view = {.spec = state_->view.spec},
-                      .ref = state_->ref,
-                      .meta = state_->meta,
-                      .copied = state_->copied};
-  copy.view.spec.device = Device{};
-  if (nbytes() > 0) {
-    void* memory = std::aligned_alloc(
-        internal::kBlockAlignment,
-        internal::RoundUp(nbytes(), internal::kBlockAlignment));
-    if (memory == nullptr) {
-      return absl::ResourceExhaustedError(
-          absl::StrFormat("This process has no memory for a copy of %s.",
-                          internal::FormatBytes(nbytes())));
-    }
-    copy.owner = std::shared_ptr<void>(memory, std::free);
-    copy.view.data = static_cast<std::byte*>(memory);
-    TL_RETURN_IF_ERROR(
-        internal::Transfer(state_->CurrentView(), Device{}, copy.view.data));
-  }
-  if (copy.copied != nullptr) *copy.copied += nbytes();
-  return TensorState::Wrap(std::move(copy));
+  return internal::CopyTo(*this, Device{});
+}
+
+absl::Status Tensor::ReleaseAfter(Stream stream) const {
+  return state_->lease == nullptr ? absl::OkStatus()
+                                  : state_->lease->ReleaseAfter(stream);
 }
 
 DType Tensor::dtype() const { return state_->view.spec.dtype; }
@@ -136,10 +145,10 @@ bool Tensor::is_row_major() const { return state_->view.compact(); }
 
 bool Tensor::readonly() const { return state_->IsReadonly(); }
 
-const void* Tensor::data() const { return state_->Data(); }
+const void* Tensor::data() const { return state_->Expose().data; }
 
 void* Tensor::mutable_data() const {
-  void* data = state_->Data();
+  void* data = state_->Expose().data;
   return readonly() ? nullptr : data;
 }
 

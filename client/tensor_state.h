@@ -13,7 +13,14 @@
 
 namespace tensorlend::internal {
 
-using CopyCounter = std::atomic<uint64_t>;
+class Link;
+
+// The client that a tensor came from. It outlives the client.
+struct Origin {
+  std::string address;
+  std::atomic<uint64_t> copied_bytes = 0;
+  std::weak_ptr<Link> link;
+};
 
 // The inside of a Tensor. Never changes once wrapped.
 struct TensorState {
@@ -28,7 +35,7 @@ struct TensorState {
 
   std::string ref;
   std::string meta;
-  std::shared_ptr<CopyCounter> copied;  // May be null.
+  std::shared_ptr<Origin> origin;  // Null for a borrowed tensor.
 
   static const TensorState& Of(const Tensor& tensor) { return *tensor.state_; }
   static Tensor Wrap(TensorState state);
@@ -40,7 +47,19 @@ struct TensorState {
   // The first element, through the mapping for IsReadonly().
   std::byte* Data() const;
   View CurrentView() const;
+  // The same, for an address that the application will have.
+  View Expose() const;
+
+  // Where the bytes really are: a CPU tensor may be an alias.
+  Device memory_device() const;
+  // Whether GPU work that this process has queued could still be writing it.
+  bool MayBeUnfinished() const;
+
+  void CountCopy(uint64_t bytes) const;
 };
+
+// Returns a writable, row-major copy on `device` that nobody else can see.
+absl::StatusOr<Tensor> CopyTo(const Tensor& tensor, Device device);
 
 }  // namespace tensorlend::internal
 

@@ -7,12 +7,11 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <csignal>
-#include <system_error>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "client/background_thread.h"
+#include "client/reaper.h"
 #include "common/messages.h"
 #include "common/status.h"
 
@@ -140,8 +139,11 @@ void Wire::Receive(ssize_t received, int error) {
 
 void Wire::Deliver(Reply reply) {
   const v1::DaemonFrame& frame = reply.frame;
-  for (const uint64_t id : frame.retired_segments()) segments_.Forget(id);
-  if (frame.has_open_segment()) reply.fd = reader_.TakeFd();
+  for (const uint64_t id : frame.retired_segments()) Retire(id);
+  if (frame.has_open_segment() &&
+      frame.open_segment().cuda_ipc_handle().empty()) {
+    reply.fd = reader_.TakeFd();
+  }
   if (const auto slot = slots_.find(frame.id()); slot != slots_.end()) {
     slot->second->reply = std::move(reply);
     slot->second->changed.notify_one();
@@ -152,6 +154,23 @@ void Wire::Deliver(Reply reply) {
     Disown(frame);
     SendOutbox();
   }
+}
+
+void Wire::Retire(uint64_t segment_id) {
+  const auto report = [segment_id](Wire& wire) {
+    wire.outbox_.add_closed_segments(segment_id);
+    wire.WakeCourier();
+  };
+  const auto segment = segments_.find(segment_id);
+  if (segment == segments_.end()) return report(*this);
+  const bool on_gpu = segment->second->device().type == DeviceType::kCuda;
+  segments_.erase(segment);
+  if (!on_gpu) return;
+  // After the unmapping, which is the reaper's too.
+  Reap({}, [self = shared_from_this(), report] {
+    const Lock lock(self->mutex_);
+    report(*self);
+  });
 }
 
 void Wire::Disown(const v1::DaemonFrame& response) {
@@ -176,7 +195,7 @@ void Wire::PassOnReading() {
 
 void Wire::Fail(const absl::Status& status) {
   failure_.Update(status);
-  segments_.Clear();
+  segments_.clear();
   for (const auto& [id, slot] : slots_) slot->changed.notify_one();
   if (courier_bell_.valid()) eventfd_write(courier_bell_.get(), 1);
 }
@@ -185,6 +204,7 @@ void Wire::Send(v1::ClientFrame& frame, UniqueFd fd) {
   frame.mutable_release()->Swap(outbox_.mutable_release());
   frame.mutable_confirm()->Swap(outbox_.mutable_confirm());
   frame.mutable_cancel()->Swap(outbox_.mutable_cancel());
+  frame.mutable_closed_segments()->Swap(outbox_.mutable_closed_segments());
   if (!failure_.ok()) return;
   traffic_ = true;
   writer_.Add(frame, std::move(fd));
@@ -222,7 +242,7 @@ void Wire::Release(uint64_t block_id) {
 void Wire::ConfirmTake(uint64_t request_id) {
   const Lock lock(mutex_);
   outbox_.add_confirm(request_id);
-  WakeCourier();
+  SendOutbox();  // Now: if this process dies first, the take is undone.
 }
 
 void Wire::UndoTake(uint64_t request_id) {
@@ -231,26 +251,32 @@ void Wire::UndoTake(uint64_t request_id) {
   SendOutbox();
 }
 
-absl::StatusOr<std::shared_ptr<Mapping>> Wire::Map(uint64_t segment_id,
-                                                   Access access,
-                                                   Patience patience) {
+absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
+                                                           Patience patience) {
   Lock lock(mutex_);
-  if (segments_.Has(segment_id)) return segments_.Map(segment_id, access);
+  if (const auto known = segments_.find(segment_id); known != segments_.end()) {
+    return known->second;
+  }
   lock.unlock();
   v1::ClientFrame request;
   request.mutable_open_segment()->set_segment_id(segment_id);
   TL_ASSIGN_OR_RETURN(Reply reply, Call(request, patience));
-  if (!reply.fd.valid()) {
+  const v1::OpenSegmentResponse& opened = reply.frame.open_segment();
+  if (!reply.fd.valid() && opened.cuda_ipc_handle().empty()) {
     return absl::ResourceExhaustedError(
         "Cannot receive shared memory: this process has too many open files.");
   }
-  const v1::OpenSegmentResponse& segment = reply.frame.open_segment();
-  TL_ASSIGN_OR_RETURN(const Device device, ReadDevice(segment.device()));
+  TL_ASSIGN_OR_RETURN(const Device device, ReadDevice(opened.device()));
   lock.lock();
   TL_RETURN_IF_ERROR(failure_);
-  segments_.Add(segment_id, device,
-                {.fd = std::move(reply.fd), .size = segment.size()});
-  return segments_.Map(segment_id, access);
+  std::shared_ptr<Segment>& segment = segments_[segment_id];
+  if (segment == nullptr) {
+    segment = std::make_shared<Segment>(
+        device, RegionHandle{.fd = std::move(reply.fd),
+                             .size = opened.size(),
+                             .cuda_ipc_handle = opened.cuda_ipc_handle()});
+  }
+  return segment;
 }
 
 bool Wire::alive() {
@@ -260,6 +286,7 @@ bool Wire::alive() {
 
 void Wire::Close() {
   const Lock lock(mutex_);
+  SendOutbox();  // Device memory that is not released is quarantined.
   Fail(DaemonGone());
   socket_.Reset();
 }
@@ -272,21 +299,13 @@ void Wire::WakeCourier() {
   if (courier_bell_.valid() || !failure_.ok()) return;
   courier_bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!courier_bell_.valid()) return;
-  // The application's signals must go to its own threads.
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  try {
-    std::thread([self = shared_from_this()] { self->RunCourier(); }).detach();
-  } catch (const std::system_error&) {
+  if (!StartBackgroundThread(
+          [self = shared_from_this()] { self->RunCourier(); })) {
     courier_bell_.Reset();  // Releases go unbatched until a thread can start.
   }
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
 
 void Wire::RunCourier() {
-  pthread_setname_np(pthread_self(), "tensorlend");
   Lock lock(mutex_);
   while (failure_.ok()) {
     const bool asleep =
@@ -338,6 +357,10 @@ void Wire::BeforeFork(bool has_views) {
   if (has_views && failure_.ok() && !SendFork()) {
     // Both processes keep this socket and release nothing, so the holds last
     // until both are done with their views.
+    for (const auto& [id, slot] : slots_) {
+      if (!slot->reply.has_value()) outbox_.add_cancel(id);
+    }
+    SendOutbox();
     Fail(DaemonGone());
   }
 }
@@ -360,7 +383,7 @@ std::shared_ptr<Wire> Wire::AfterForkInChild() {
   child_socket_.Reset();
   courier_bell_.Reset();
   writer_ = FrameWriter();
-  segments_.Clear();
+  segments_.clear();
   return child;
 }
 

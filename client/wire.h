@@ -10,7 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "client/segment_cache.h"
+#include "client/segment.h"
 #include "common/bounds.h"
 #include "common/clock.h"
 #include "common/frames.h"
@@ -54,15 +54,16 @@ class Wire : public std::enable_shared_from_this<Wire> {
   void ConfirmTake(uint64_t request_id);
   void UndoTake(uint64_t request_id);
 
-  // Maps a segment in which this process holds a block.
-  absl::StatusOr<std::shared_ptr<Mapping>> Map(uint64_t segment_id,
-                                               Access access,
-                                               Patience patience);
+  // Returns a segment in which this process holds a block. It is kept until the
+  // daemon retires it.
+  absl::StatusOr<std::shared_ptr<Segment>> OpenSegment(uint64_t segment_id,
+                                                       Patience patience);
 
   // False, for good, once the daemon has gone or hung up.
   bool alive();
 
-  // Closes the socket, which ends every hold. No call may be in progress.
+  // Sends what it can, and closes the socket, which ends every hold. No call
+  // may be in progress.
   void Close();
 
   // Locks the wire until one of the two methods below. With `has_views`, gives
@@ -86,6 +87,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   void Progress(Lock& lock, Slot& slot);
   void Receive(ssize_t received, int error);
   void Deliver(Reply reply);
+  void Retire(uint64_t segment_id);
   void Disown(const v1::DaemonFrame& response);
   void PassOnReading();
   void Fail(const absl::Status& status);
@@ -103,7 +105,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   uint64_t last_id_ = 0;
   absl::flat_hash_map<uint64_t, Slot*> slots_;
   v1::ClientFrame outbox_;  // Releases and so on that are yet to be sent.
-  SegmentCache segments_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<Segment>> segments_;
 
   UniqueFd courier_bell_;  // Valid once the courier has started.
   bool courier_asleep_ = false;

@@ -17,6 +17,14 @@ set_target_properties(tensorlend::onnxruntime PROPERTIES
   IMPORTED_LOCATION ${ONNXRUNTIME_LIBRARY}
   INTERFACE_INCLUDE_DIRECTORIES ${ONNXRUNTIME_INCLUDE_DIR})
 
+# Only cuda.h is needed: the driver is loaded at run time.
+find_path(CUDA_INCLUDE_DIR cuda.h REQUIRED
+  HINTS ${CUDAToolkit_ROOT} ENV CUDA_PATH
+  PATHS /usr/local/cuda
+  PATH_SUFFIXES include targets/x86_64-linux/include targets/sbsa-linux/include)
+add_library(CUDA::cuda_headers INTERFACE IMPORTED GLOBAL)
+target_include_directories(CUDA::cuda_headers INTERFACE ${CUDA_INCLUDE_DIR})
+
 if(TENSORLEND_PYTHON)
   find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module
     OPTIONAL_COMPONENTS Development.SABIModule)

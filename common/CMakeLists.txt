@@ -1,12 +1,14 @@
 add_library(tensorlend_common STATIC
-  address.cc backends.cc device.cc dlpack.cc dtype.cc frames.cc host_copy.cc layout.cc
+  address.cc backends.cc copier.cc npu_backend.cc cuda/backend.cc cuda/copy.cc
+  cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc cuda/pinned_backend.cc
+  device.cc dlpack.cc dtype.cc frames.cc host_copy.cc layout.cc
   messages.cc ref.cc shm_backend.cc text.cc)
 target_include_directories(tensorlend_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_compile_features(tensorlend_common PUBLIC cxx_std_20)
 target_link_libraries(tensorlend_common
   PUBLIC tensorlend_proto dlpack::dlpack absl::check absl::flat_hash_map absl::log
     absl::statusor absl::str_format absl::time Threads::Threads
-  PRIVATE nlohmann_json::nlohmann_json utf8_range::utf8_validity)
+  PRIVATE CUDA::cuda_headers ${CMAKE_DL_LIBS} nlohmann_json::nlohmann_json utf8_range::utf8_validity)
 
 # Apart from the rest, so that the Python extension does not load ONNX Runtime.
 add_library(tensorlend_common_ort STATIC ort_dlpack.cc ort_view.cc)

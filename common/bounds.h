@@ -1,4 +1,4 @@
-// The limits that docs/reference.md states.
+// The limits that docs/daemon.md states.
 #ifndef TENSORLEND_COMMON_BOUNDS_H_
 #define TENSORLEND_COMMON_BOUNDS_H_
 

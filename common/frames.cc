@@ -8,6 +8,9 @@
 
 #include "absl/strings/str_format.h"
 #include "common/bounds.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/wire_format_lite.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -38,6 +41,30 @@ ssize_t SendWithFd(int socket, std::string_view bytes, int fd) {
   header->cmsg_len = CMSG_LEN(sizeof(int));
   std::memcpy(CMSG_DATA(header), &fd, sizeof(int));
   return sendmsg(socket, &message, flags);
+}
+
+// Two bytes on the wire can be a hundred in memory, so the submessages of a
+// large frame are counted before it is parsed. Returns false once there are
+// more than `allowance`.
+bool CountSubmessages(google::protobuf::io::CodedInputStream& in,
+                      const google::protobuf::Descriptor& type,
+                      int64_t& allowance) {
+  using Format = google::protobuf::internal::WireFormatLite;
+  while (const uint32_t tag = in.ReadTag()) {
+    const auto* field = type.FindFieldByNumber(Format::GetTagFieldNumber(tag));
+    const bool nested =
+        field != nullptr && field->message_type() != nullptr &&
+        Format::GetTagWireType(tag) == Format::WIRETYPE_LENGTH_DELIMITED;
+    if ((nested || field == nullptr) && --allowance < 0) return false;
+    if (!nested) {
+      if (!Format::SkipField(&in, tag)) break;  // The parser will say so.
+      continue;
+    }
+    const auto outer = in.ReadLengthAndPushLimit();
+    if (!CountSubmessages(in, *field->message_type(), allowance)) return false;
+    in.PopLimit(outer);
+  }
+  return true;
 }
 
 }  // namespace
@@ -110,7 +137,7 @@ ssize_t FrameReader::Fill(int socket, int flags) {
   return received;
 }
 
-absl::StatusOr<bool> FrameReader::Next(google::protobuf::MessageLite& message) {
+absl::StatusOr<bool> FrameReader::Next(google::protobuf::Message& message) {
   const size_t available = end_ - begin_;
   uint32_t size = 0;
   if (available >= kHeaderBytes) {
@@ -130,6 +157,16 @@ absl::StatusOr<bool> FrameReader::Next(google::protobuf::MessageLite& message) {
   }
   const char* body = buffer_.data() + begin_ + kHeaderBytes;
   begin_ += kHeaderBytes + size;
+  if (size > kKeptBufferBytes) {
+    // A tensor has a device and a block.
+    int64_t allowance = (3 * kMaxBundleMembers) + kKiB;
+    google::protobuf::io::CodedInputStream in(
+        reinterpret_cast<const uint8_t*>(body), static_cast<int>(size));
+    if (!CountSubmessages(in, *message.GetDescriptor(), allowance)) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "A frame describes more than %d tensors.", kMaxBundleMembers));
+    }
+  }
   if (!message.ParseFromArray(body, static_cast<int>(size))) {
     return absl::InvalidArgumentError("A frame is not a valid message.");
   }

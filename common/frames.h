@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/unique_fd.h"
-#include "google/protobuf/message_lite.h"
+#include "google/protobuf/message.h"
 
 namespace tensorlend::internal {
 
@@ -51,7 +51,7 @@ class FrameReader {
 
   // Parses the next frame into `message`, or returns false if it is not all
   // here yet. After an error the stream cannot be read further.
-  absl::StatusOr<bool> Next(google::protobuf::MessageLite& message);
+  absl::StatusOr<bool> Next(google::protobuf::Message& message);
 
   // Returns the oldest descriptor received. It is not valid if none came, or if
   // this process had no room for it.

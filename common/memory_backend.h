@@ -5,9 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "common/unique_fd.h"
+#include "tensorlend/device.h"
 
 namespace tensorlend::internal {
 
@@ -15,14 +18,17 @@ namespace tensorlend::internal {
 struct RegionHandle {
   UniqueFd fd;
   uint64_t size = 0;
+  std::string cuda_ipc_handle;  // In place of `fd`, for legacy CUDA IPC.
 };
+
+class Mapping;
 
 // One shareable allocation, in the process that made it. Thread-safe.
 class Region {
  public:
   virtual ~Region() = default;
 
-  // The device address of the first byte.
+  // The device address of the first byte, once something is committed.
   virtual std::byte* data() const = 0;
 
   // Backs a range with memory, so that touching it cannot fault, or fails with
@@ -34,14 +40,25 @@ class Region {
   virtual void Decommit(uint64_t offset, uint64_t size) = 0;
 
   virtual absl::StatusOr<RegionHandle> Export() const = 0;
+
+  // If there is one, the region must outlive every import of it.
+  virtual std::string_view cuda_ipc_handle() const { return {}; }
+
+  // This process's mapping, if the CPU must bracket its use of it.
+  virtual Mapping* bracketed_mapping() const { return nullptr; }
 };
 
-// A region as another process sees it. Stays valid after the region, and its
-// process, are gone.
+// A region as another process sees it. Stays valid after the region and its
+// process are gone, unless it is legacy CUDA IPC. Thread-safe.
 class Mapping {
  public:
   virtual ~Mapping() = default;
   virtual std::byte* data() const = 0;
+
+  // Bracket each use of some of the memory as memory of the device `as`.
+  // Brackets may overlap. EndUse never waits.
+  virtual absl::Status BeginUse(Device /*as*/) { return absl::OkStatus(); }
+  virtual absl::Status EndUse() { return absl::OkStatus(); }
 };
 
 enum class Access : uint8_t { kRead, kReadWrite };
@@ -50,6 +67,9 @@ enum class Access : uint8_t { kRead, kReadWrite };
 class MemoryBackend {
  public:
   virtual ~MemoryBackend() = default;
+
+  // Says in statistics how the memory is shared.
+  virtual std::string kind() const = 0;
 
   // Sizes and committed ranges are multiples of this.
   virtual uint64_t granularity() const = 0;

@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "common/bounds.h"
+#include "common/cuda/identity.h"
 #include "common/ref.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -43,10 +44,17 @@ absl::Status CheckMembers(const v1::PutRequest& request) {
 void WriteDevice(Device device, v1::Device& out) {
   out.set_type(static_cast<v1::DeviceType>(device.type));
   out.set_index(device.index);
+  if (device.type == DeviceType::kCuda) {
+    out.set_uuid(GpuUuid(device.index).value_or(""));
+  }
 }
 
 absl::StatusOr<Device> ReadDevice(const v1::Device& device) {
   if (device.type() == v1::DEVICE_TYPE_UNSPECIFIED) return Device{};
+  if (device.type() == v1::DEVICE_TYPE_CUDA && !device.uuid().empty()) {
+    TL_ASSIGN_OR_RETURN(const int ordinal, GpuOrdinal(device.uuid()));
+    return Device{DeviceType::kCuda, ordinal};
+  }
   return DeviceFromDLPack(
       {static_cast<DLDeviceType>(device.type()), device.index()});
 }
@@ -78,6 +86,7 @@ absl::Status CheckPut(const v1::PutRequest& request) {
   if (!request.name().empty()) TL_RETURN_IF_ERROR(CheckName(request.name()));
   TL_RETURN_IF_ERROR(CheckMeta(request.meta()));
   TL_RETURN_IF_ERROR(ReadSeconds("timeout", request.timeout()).status());
+  TL_RETURN_IF_ERROR(ReadSeconds("linger", request.linger()).status());
   if (request.has_ttl() && !(request.ttl() > 0)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "The ttl is %g; it must be more than 0 seconds.", request.ttl()));

@@ -11,6 +11,8 @@
 
 namespace tensorlend::internal {
 
+// A GPU travels as its UUID, so the writer must be able to see it, and so must
+// the reader.
 void WriteDevice(Device device, v1::Device& out);
 absl::StatusOr<Device> ReadDevice(const v1::Device& device);
 

@@ -2,14 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <system_error>
 #include <utility>
 
-#include "absl/base/no_destructor.h"
 #include "absl/strings/str_format.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -81,41 +79,31 @@ class ShmRegion final : public Region {
   std::unique_ptr<Mapping> mapping_;
 };
 
-class Backend final : public MemoryBackend {
- public:
-  uint64_t granularity() const override { return getpagesize(); }
-  bool sparse() const override { return true; }
-
-  absl::StatusOr<std::unique_ptr<Region>> Create(uint64_t size) override {
-    UniqueFd fd(memfd_create("tensorlend", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-    if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
-        fcntl(fd.get(), F_ADD_SEALS,
-              F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-      return Exhausted("create", size);
-    }
-    TL_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> mapping,
-                        ShmMapping::Map(fd.get(), size, Access::kReadWrite));
-    return std::make_unique<ShmRegion>(std::move(fd), size, std::move(mapping));
-  }
-
-  absl::StatusOr<std::unique_ptr<Mapping>> Import(const RegionHandle& handle,
-                                                  Access access) override {
-    // Touching a mapping past the end of its file raises SIGBUS.
-    struct stat file = {};
-    if (fstat(handle.fd.get(), &file) != 0 ||
-        std::cmp_less(file.st_size, handle.size)) {
-      return absl::InvalidArgumentError(
-          "The handle is not shared memory of the size that it states.");
-    }
-    return ShmMapping::Map(handle.fd.get(), handle.size, access);
-  }
-};
-
 }  // namespace
 
-MemoryBackend& ShmBackend() {
-  static absl::NoDestructor<Backend> backend;
-  return *backend;
+uint64_t ShmBackend::granularity() const { return getpagesize(); }
+
+absl::StatusOr<std::unique_ptr<Region>> ShmBackend::Create(uint64_t size) {
+  UniqueFd fd(memfd_create("tensorlend", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) !=
+          0) {
+    return Exhausted("create", size);
+  }
+  TL_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> mapping,
+                      ShmMapping::Map(fd.get(), size, Access::kReadWrite));
+  return std::make_unique<ShmRegion>(std::move(fd), size, std::move(mapping));
+}
+
+absl::StatusOr<std::unique_ptr<Mapping>> ShmBackend::Import(
+    const RegionHandle& handle, Access access) {
+  // Touching a mapping past the end of its file raises SIGBUS. A dma-buf tells
+  // its size to lseek, but not always to fstat.
+  if (std::cmp_less(lseek(handle.fd.get(), 0, SEEK_END), handle.size)) {
+    return absl::InvalidArgumentError(
+        "The handle is not shared memory of the size that it states.");
+  }
+  return ShmMapping::Map(handle.fd.get(), handle.size, access);
 }
 
 }  // namespace tensorlend::internal

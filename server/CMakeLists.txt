@@ -1,6 +1,6 @@
 add_library(tensorlend_server STATIC
   allocator.cc daemon.cc event_loop.cc free_list.cc grpc_call.cc grpc_front_end.cc
-  handlers.cc listener.cc local_connection.cc local_front_end.cc lookups.cc memory_budget.cc pool.cc
+  handlers.cc jobs.cc payload.cc listener.cc local_connection.cc local_front_end.cc lookups.cc memory_budget.cc pool.cc
   sessions.cc socket_claim.cc store.cc usage.cc)
 target_link_libraries(tensorlend_server
   PUBLIC tensorlend_common_ort absl::random_random absl::synchronization

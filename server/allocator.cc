@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/backends.h"
 #include "common/bounds.h"
+#include "common/cuda/backend.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -20,14 +21,37 @@ absl::StatusOr<Pool*> Allocator::PoolFor(Device device) {
   if (const auto pool = pools_.find(device); pool != pools_.end()) {
     return pool->second.get();
   }
-  TL_ASSIGN_OR_RETURN(MemoryBackend * backend, BackendFor(device));
+  TL_ASSIGN_OR_RETURN(std::unique_ptr<MemoryBackend> backend,
+                      MakeBackend(device, options_.devices.backends));
+  TL_ASSIGN_OR_RETURN(const uint64_t limit, LimitFor(device));
+  // Deferred, as a block can be freed in the middle of any handler.
+  const auto on_retire = [this](uint64_t segment_id) {
+    loop_.Defer([this, segment_id] { options_.on_retire(segment_id); });
+  };
   pools_[device] = std::make_unique<Pool>(
-      loop_, device, *backend,
-      Pool::Options{.limit_bytes = options_.cpu_limit_bytes,
+      loop_, device, std::move(backend),
+      Pool::Options{.limit_bytes = limit,
                     .idle_time = options_.idle_time,
                     .on_free = [this] { ScheduleRetry(); },
-                    .on_retire = options_.on_retire});
+                    .on_retire = on_retire});
   return pools_[device].get();
+}
+
+absl::StatusOr<uint64_t> Allocator::LimitFor(Device device) const {
+  const DeviceOptions& limits = options_.devices;
+  switch (device.type) {
+    case DeviceType::kCuda: {
+      TL_ASSIGN_OR_RETURN(const uint64_t total, GpuMemoryBytes(device.index));
+      return std::min(total, limits.gpu_limit_bytes.value_or(total / 2));
+    }
+    case DeviceType::kCudaHost:
+      return limits.pinned_limit_bytes;
+    case DeviceType::kNpu:
+      return limits.npu_limit_bytes;
+    case DeviceType::kCpu:
+      break;
+  }
+  return limits.cpu_limit_bytes;
 }
 
 CallId Allocator::Allocate(const std::vector<Spec>& specs, Instant deadline,
@@ -123,10 +147,21 @@ void Allocator::ScheduleRetry() {
 }
 
 absl::Status Allocator::OutOfMemory(const Pool& pool, uint64_t wanted) const {
+  std::string detail;
+  if (pool.quarantined_bytes() > 0) {
+    detail = absl::StrFormat(
+        " Another %s are quarantined after a client's unclean end, until the "
+        "tensors beside them are gone.",
+        FormatBytes(pool.quarantined_bytes()));
+  } else if (pool.used_bytes() + wanted <= pool.limit_bytes()) {
+    detail =
+        " The rest lies between live tensors, in pieces that are too small.";
+  }
   return absl::ResourceExhaustedError(absl::StrFormat(
-      "Out of memory on %v: wanted %s, with %s used and %s allowed.%s %s",
+      "Out of memory on %v: wanted %s, with %s used and %s allowed.%s%s %s",
       pool.device(), FormatBytes(wanted), FormatBytes(pool.used_bytes()),
-      FormatBytes(pool.limit_bytes()), options_.describe_holders(pool.device()),
+      FormatBytes(pool.limit_bytes()), detail,
+      options_.describe_holders(pool.device()),
       pool.CouldFit(wanted)
           ? "Drop views, delete values, pass a timeout or raise the daemon's "
             "memory limit."

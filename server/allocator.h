@@ -5,20 +5,31 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "common/backends.h"
 #include "common/layout.h"
 #include "server/event_loop.h"
 #include "server/pool.h"
 
 namespace tensorlend::internal {
 
+struct DeviceOptions {
+  BackendOptions backends;
+  uint64_t cpu_limit_bytes = 0;
+  uint64_t pinned_limit_bytes = 0;
+  uint64_t npu_limit_bytes = 0;  // For each NPU.
+  std::optional<uint64_t>
+      gpu_limit_bytes;  // For each GPU; half of it if unset.
+};
+
 // Gets blocks from each device's pool, waiting for room if asked to.
 class Allocator {
  public:
   struct Options {
-    uint64_t cpu_limit_bytes = 0;
+    DeviceOptions devices;
     absl::Duration idle_time;
     // Says who holds a device's memory, for an error message.
     std::function<std::string(Device)> describe_holders;
@@ -31,6 +42,9 @@ class Allocator {
   // with ResourceExhausted if there is no room for all of them by `deadline`.
   CallId Allocate(const std::vector<Spec>& specs, Instant deadline,
                   Done<Blocks> done);
+
+  // Makes the pool on first use, or says why the device is not available.
+  absl::StatusOr<Pool*> PoolFor(Device device);
 
   // Fails the call with `status`, if it is one of ours and still waiting.
   void Cancel(CallId call, const absl::Status& status);
@@ -59,7 +73,7 @@ class Allocator {
     Done<Blocks> done;
   };
 
-  absl::StatusOr<Pool*> PoolFor(Device device);
+  absl::StatusOr<uint64_t> LimitFor(Device device) const;
   void Advance(CallId call);
   void Receive(CallId call, absl::StatusOr<Blocks> blocks);
   void Finish(CallId call, const absl::Status& status);

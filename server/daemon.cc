@@ -48,6 +48,44 @@ size_t RaiseDescriptorLimit() {
   return std::min<size_t>(kMaxSessions, limit.rlim_cur / 4 * 3);
 }
 
+absl::StatusOr<std::optional<uint64_t>> ParseLimit(
+    std::string_view what, const std::optional<std::string>& text) {
+  if (!text.has_value()) return std::nullopt;
+  const absl::StatusOr<uint64_t> bytes = ParseBytes(*text);
+  if (!bytes.ok()) return WithContext(bytes.status(), what);
+  return *bytes;
+}
+
+absl::StatusOr<Handlers::Options> Plan(const DaemonOptions& options) {
+  const std::vector<std::string>& npus = options.backends.npus;
+  for (size_t i = 0; i < npus.size(); ++i) {
+    TL_RETURN_IF_ERROR(
+        MakeBackend({DeviceType::kNpu, static_cast<int>(i)}, options.backends)
+            .status());
+  }
+  MemoryRequest request = {.npus = std::max<size_t>(npus.size(), 1)};
+  TL_ASSIGN_OR_RETURN(request.tensor_bytes,
+                      ParseLimit("Memory limit", options.memory_limit));
+  TL_ASSIGN_OR_RETURN(
+      request.pinned_bytes,
+      ParseLimit("Pinned memory limit", options.pinned_memory_limit));
+  TL_ASSIGN_OR_RETURN(request.npu_bytes,
+                      ParseLimit("NPU memory limit", options.npu_memory_limit));
+  TL_ASSIGN_OR_RETURN(const std::optional<uint64_t> gpu_bytes,
+                      ParseLimit("GPU memory limit", options.gpu_memory_limit));
+  TL_ASSIGN_OR_RETURN(const MemoryBudget budget,
+                      PlanMemory(AvailableMemory(), request));
+  return Handlers::Options{
+      .devices = {.backends = options.backends,
+                  .cpu_limit_bytes = budget.tensor_bytes,
+                  .pinned_limit_bytes = budget.pinned_bytes,
+                  .npu_limit_bytes = budget.npu_bytes,
+                  .gpu_limit_bytes = gpu_bytes},
+      .index_limit_bytes = budget.index_bytes,
+      .max_sessions = RaiseDescriptorLimit(),
+      .idle_time = options.idle_time};
+}
+
 void TellParent(int fd, const std::string& text) {
   send(fd, text.data(), text.size(), MSG_NOSIGNAL);
 }
@@ -55,24 +93,14 @@ void TellParent(int fd, const std::string& text) {
 absl::Status Serve(const DaemonOptions& options) {
   TL_ASSIGN_OR_RETURN(const UniqueFd signals, CatchStopSignals());
   TL_ASSIGN_OR_RETURN(const Address address, Address::Resolve(options.address));
-  std::optional<uint64_t> limit;
-  if (options.memory_limit.has_value()) {
-    const absl::StatusOr<uint64_t> bytes = ParseBytes(*options.memory_limit);
-    if (!bytes.ok()) return WithContext(bytes.status(), "Memory limit");
-    limit = *bytes;
-  }
-  TL_ASSIGN_OR_RETURN(const MemoryBudget budget,
-                      PlanMemory(AvailableMemory(), limit));
+  TL_ASSIGN_OR_RETURN(const Handlers::Options plan, Plan(options));
   // Whoever may connect may read and write every value.
   umask(S_IRWXG | S_IRWXO);
   TL_ASSIGN_OR_RETURN(const auto claim, SocketClaim::Acquire(address));
   umask(S_IXUSR | S_IRWXG | S_IRWXO);
 
   TL_ASSIGN_OR_RETURN(const auto loop, EventLoop::Create());
-  Handlers handlers(*loop, {.memory_limit_bytes = budget.tensor_bytes,
-                            .index_limit_bytes = budget.index_bytes,
-                            .max_sessions = RaiseDescriptorLimit(),
-                            .idle_time = options.idle_time});
+  Handlers handlers(*loop, plan);
   const auto stop = [&](uint32_t /*events*/) { loop->Stop(); };
   TL_RETURN_IF_ERROR(loop->Watch(signals.get(), EPOLLIN, stop));
   if (options.parent_fd >= 0) {
@@ -86,8 +114,8 @@ absl::Status Serve(const DaemonOptions& options) {
     TellParent(options.parent_fd, address.uri() + "\n");
   } else {
     std::cout << "tensorlend: serving " << address.uri()
-              << " with a memory limit of " << FormatBytes(budget.tensor_bytes)
-              << '\n'
+              << " with a memory limit of "
+              << FormatBytes(plan.devices.cpu_limit_bytes) << '\n'
               << std::flush;
   }
   loop->Run();
@@ -109,7 +137,7 @@ absl::Status Serve(const DaemonOptions& options) {
 }  // namespace
 
 absl::Status RunDaemon(const DaemonOptions& options) {
-  const absl::Status status = Serve(options);
+  absl::Status status = Serve(options);
   if (status.ok() || options.parent_fd < 0) return status;
   TellParent(options.parent_fd, std::string(status.message()));
   return absl::CancelledError();

@@ -6,12 +6,18 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/backends.h"
 
 namespace tensorlend::internal {
 
 struct DaemonOptions {
   std::string address;
-  std::optional<std::string> memory_limit;  // Such as "2GiB".
+  // Sizes, such as "2GiB".
+  std::optional<std::string> memory_limit;
+  std::optional<std::string> gpu_memory_limit;
+  std::optional<std::string> pinned_memory_limit;
+  std::optional<std::string> npu_memory_limit;
+  BackendOptions backends;
   absl::Duration idle_time;
   // A socket to the process that started the daemon, or -1. The daemon writes
   // its address and a newline there when it is ready, or else what went wrong,

@@ -53,6 +53,16 @@ void FreeList::Remove(Extent extent) {
   Insert({whole.segment, extent.end(), whole.end() - extent.end()}, age);
 }
 
+uint64_t FreeList::RemoveSegment(uint64_t segment) {
+  const uint64_t before = bytes_;
+  for (auto range = by_place_.lower_bound({segment, 0});
+       range != by_place_.end() && range->first.first == segment;
+       range = by_place_.lower_bound({segment, 0})) {
+    Erase(range);
+  }
+  return before - bytes_;
+}
+
 std::optional<Extent> FreeList::Take(uint64_t size) {
   const auto fit = by_size_and_age_.lower_bound({size, 0, {}});
   if (fit == by_size_and_age_.end()) return std::nullopt;

@@ -30,6 +30,9 @@ class FreeList {
   // `extent` must lie within one range of the list.
   void Remove(Extent extent);
 
+  // Removes all of a segment's ranges, and returns their size.
+  uint64_t RemoveSegment(uint64_t segment);
+
   // Removes `size` bytes from the start of the smallest range that has them,
   // preferring the most recently added.
   std::optional<Extent> Take(uint64_t size);

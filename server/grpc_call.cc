@@ -13,9 +13,11 @@ constexpr std::string_view kAnonymous = "gRPC client";
 
 }  // namespace
 
-absl::StatusOr<SessionId> GrpcCall::OpenSession(std::string_view name) {
-  TL_ASSIGN_OR_RETURN(own_session_,
-                      handlers_.OpenSession(name.empty() ? kAnonymous : name));
+absl::StatusOr<SessionId> GrpcCall::OpenSession(Session::Kind kind,
+                                                std::string_view name) {
+  TL_ASSIGN_OR_RETURN(
+      own_session_,
+      handlers_.OpenSession(kind, name.empty() ? kAnonymous : name));
   return own_session_;
 }
 
@@ -69,7 +71,7 @@ absl::StatusOr<v1::AllocateRequest> GrpcCall::PlanStaging(bool streamed) {
     WriteSpec(spec, *request.add_tensors());
     staged_.emplace_back(&tensor, spec.nbytes);
   }
-  TL_RETURN_IF_ERROR(OpenSession(kAnonymous).status());
+  TL_RETURN_IF_ERROR(OpenSession(Session::Kind::kDaemon).status());
   return request;
 }
 
@@ -83,9 +85,10 @@ absl::Status GrpcCall::FinishStaging(const v1::AllocateResponse& response) {
     *tensor->mutable_block() = allocated;
     tensor->set_holder(own_session_);
     tensor->set_byte_offset(0);
-    payload_.Add(block->data(), nbytes);
+    payload_blocks_.emplace_back(block);
+    payload_.Add(block->device(), block->data(), nbytes);
     payload_bytes_ += nbytes;
-    payload_.Write(tensor->data());
+    TL_RETURN_IF_ERROR(payload_.Write(tensor->data()));
     tensor->clear_data();
   }
   return absl::OkStatus();
@@ -112,6 +115,7 @@ absl::StatusOr<v1::PutResponse> GrpcCall::Publish() {
                         "tensors take.",
                         payload_.remaining(), payload_bytes_));
   }
+  payload_blocks_.clear();
   return handlers_.Put(put_.session() != 0 ? put_.session() : own_session_,
                        put_);
 }
@@ -119,7 +123,7 @@ absl::StatusOr<v1::PutResponse> GrpcCall::Publish() {
 void GrpcCall::Get(const v1::GetRequest& request, bool by_copy,
                    Done<v1::Value> done) {
   const absl::StatusOr<SessionId> session =
-      by_copy ? OpenSession(kAnonymous) : request.session();
+      by_copy ? OpenSession(Session::Kind::kDaemon) : request.session();
   if (!session.ok()) return done(session.status());
   Await(handlers_.Get(
       request,
@@ -145,7 +149,8 @@ absl::StatusOr<v1::Value> GrpcCall::Receive(SessionId session,
   }
   for (const StoredTensor& tensor : value.tensors) {
     TL_ASSIGN_OR_RETURN(const View view, ViewOrtValue(tensor.ort));
-    payload_.Add(view.data, view.spec.nbytes);
+    if (tensor.block != nullptr) payload_blocks_.emplace_back(tensor.block);
+    payload_.Add(view.spec.device, view.data, view.spec.nbytes);
   }
   payload_bytes_ = payload_.remaining();
   for (v1::Tensor& tensor : *out.mutable_tensors()) {

@@ -29,10 +29,15 @@ class GrpcCall {
   Handlers& handlers() { return handlers_; }
 
   // Opens the session that lasts as long as the call.
-  absl::StatusOr<SessionId> OpenSession(std::string_view name);
+  absl::StatusOr<SessionId> OpenSession(Session::Kind kind,
+                                        std::string_view name = "");
 
   void Allocate(const v1::AllocateRequest& request,
                 Done<v1::AllocateResponse> done);
+
+  void Copy(const v1::CopyRequest& request, Done<v1::CopyResponse> done) {
+    Await(handlers_.Copy(request.session(), request, std::move(done)));
+  }
 
   // Allocates blocks for the tensors that are not in one. If `streamed`, their
   // bytes go to payload() before Publish; otherwise they are in `request`.
@@ -68,6 +73,7 @@ class GrpcCall {
   v1::PutRequest put_;
   std::vector<std::pair<v1::Tensor*, uint64_t>> staged_;  // With their sizes.
   Payload payload_;
+  std::vector<HostUse> payload_blocks_;
   uint64_t payload_bytes_ = 0;
 
   SessionId borrower_ = 0;

@@ -34,7 +34,7 @@ absl::Status Inline(Payload& payload, v1::Value& value) {
   }
   for (v1::Tensor& tensor : *value.mutable_tensors()) {
     TL_ASSIGN_OR_RETURN(const Spec spec, ReadSpec(tensor));
-    payload.Read(spec.nbytes, *tensor.mutable_data());
+    TL_RETURN_IF_ERROR(payload.Read(spec.nbytes, *tensor.mutable_data()));
   }
   return absl::OkStatus();
 }
@@ -101,8 +101,20 @@ class Service final : public v1::TensorService::CallbackService {
       Context* context, const v1::ReleaseRequest* request,
       v1::ReleaseResponse* /*response*/) override {
     return Unary(context, [=, this](UnaryReactor* reactor) {
+      handlers_.CloseSegments(request->session(), request->closed_segments());
       reactor->Conclude(
           handlers_.Release(request->session(), request->block_ids()));
+    });
+  }
+
+  grpc::ServerUnaryReactor* Copy(Context* context,
+                                 const v1::CopyRequest* request,
+                                 v1::CopyResponse* /*response*/) override {
+    return Unary(context, [=](UnaryReactor* reactor) {
+      reactor->call().Copy(*request,
+                           [=](const absl::StatusOr<v1::CopyResponse>& copied) {
+                             reactor->Conclude(copied.status());
+                           });
     });
   }
 
@@ -189,7 +201,7 @@ class Server final : public GrpcFrontEnd {
     grpc::ServerBuilder builder;
     builder.experimental().AddPassiveListener(grpc::InsecureServerCredentials(),
                                               inlet_);
-    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    builder.SetMaxReceiveMessageSize(kGrpcMessageBytes);
     // By default, gRPC hangs up on idle clients that send keepalive pings.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
     builder.AddChannelArgument(

@@ -42,8 +42,9 @@ class Reactor : public Base {
   // Concludes with `result` as the response.
   template <typename Response>
   void Respond(absl::StatusOr<Response> result, Response& response) {
-    if (result.ok()) response = *std::move(result);
-    Conclude(result.status());
+    if (!result.ok()) return Conclude(result.status());
+    response = *std::move(result);
+    Conclude(absl::OkStatus());
   }
 
   void OnCancel() override {
@@ -75,7 +76,7 @@ class SessionReactor final
       : Reactor(context) {
     OnLoop([this, &request] {
       const absl::StatusOr<SessionId> id =
-          call().OpenSession(request.client_name());
+          call().OpenSession(Session::Kind::kStream, request.client_name());
       if (!id.ok()) return Conclude(id.status());
       response_.set_session(*id);
       StartWrite(&response_);
@@ -125,8 +126,8 @@ class UploadReactor final
           "The upload has at least %d bytes more than its tensors take.",
           request_.data().size() - payload.remaining())));
     }
-    payload.Write(request_.data());
-    StartRead(&request_);
+    const absl::Status status = payload.Write(request_.data());
+    status.ok() ? StartRead(&request_) : Conclude(status);
   }
 
   void Publish() {
@@ -159,8 +160,9 @@ class DownloadReactor final
     if (!ok) return Conclude(absl::CancelledError());
     if (call().payload().remaining() == 0) return Conclude(absl::OkStatus());
     response_.clear_value();
-    call().payload().Read(kMiB, *response_.mutable_data());
-    StartWrite(&response_);
+    const absl::Status status =
+        call().payload().Read(kMiB, *response_.mutable_data());
+    status.ok() ? StartWrite(&response_) : Conclude(status);
   }
 
  private:

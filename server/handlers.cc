@@ -13,6 +13,7 @@
 #include "common/ref.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/copy_job.h"
 #include "server/usage.h"
 
 namespace tensorlend::internal {
@@ -27,6 +28,20 @@ void WriteBlock(const Block& block, v1::Block& out) {
   out.set_segment_id(block.extent().segment);
   out.set_offset(block.extent().offset);
   out.set_size(block.extent().size);
+  if (block.device().type == DeviceType::kCuda) {
+    out.set_cuda_ipc_handle(block.region()->cuda_ipc_handle());
+  }
+}
+
+absl::Status CheckLendable(const Session& session, const BlockPtr& block) {
+  if (session.kind() != Session::Kind::kStream || block == nullptr ||
+      !block->region()->cuda_ipc_handle().empty()) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      "This memory is lent only to a session from the local socket. Use one, "
+      "or "
+      "no session to have the bytes copied.");
 }
 
 absl::StatusOr<std::vector<Spec>> ReadSpecs(
@@ -43,12 +58,13 @@ absl::StatusOr<std::vector<Spec>> ReadSpecs(
   return specs;
 }
 
-absl::Status CheckPlacement(const StoredTensor& tensor, bool writable) {
+absl::Status CheckPlacement(const StoredTensor& tensor) {
   const Block& block = *tensor.block;
   const Spec& spec = tensor.spec;
   const uint64_t size = block.extent().size;
-  if (block.device() != spec.device || tensor.byte_offset > size ||
-      spec.nbytes > size - tensor.byte_offset ||
+  const bool aliased = spec.device == Device{} && HostReaches(block.device());
+  if ((block.device() != spec.device && !aliased) ||
+      tensor.byte_offset > size || spec.nbytes > size - tensor.byte_offset ||
       tensor.byte_offset % ItemAlignment(spec.dtype) != 0) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "%v %s on %v does not fit, aligned, at offset %d of block %d, which is "
@@ -56,6 +72,10 @@ absl::Status CheckPlacement(const StoredTensor& tensor, bool writable) {
         spec.dtype, FormatShape(spec.shape), spec.device, tensor.byte_offset,
         block.id(), size, block.device()));
   }
+  return absl::OkStatus();
+}
+
+absl::Status CheckPublishable(const Block& block, bool writable) {
   if (block.state() ==
       (writable ? Block::State::kImmutable : Block::State::kMutable)) {
     return absl::PermissionDeniedError(absl::StrFormat(
@@ -81,7 +101,7 @@ CallId Fail(Done<T>& done, const absl::Status& status) {
 Handlers::Handlers(EventLoop& loop, const Options& options)
     : options_(options),
       incarnation_(absl::Uniform<uint64_t>(absl::BitGen())),
-      allocator_(loop, {.cpu_limit_bytes = options.memory_limit_bytes,
+      allocator_(loop, {.devices = options.devices,
                         .idle_time = options.idle_time,
                         .describe_holders =
                             [this](Device device) {
@@ -92,24 +112,27 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
                               if (on_retire_) on_retire_(segment_id);
                             }}),
       store_(loop),
-      lookups_(loop, store_, incarnation_) {}
+      lookups_(loop, store_, incarnation_),
+      copies_(loop, /*threads=*/4) {}
 
-absl::StatusOr<SessionId> Handlers::OpenSession(std::string_view name) {
+absl::StatusOr<SessionId> Handlers::OpenSession(Session::Kind kind,
+                                                std::string_view name) {
   TL_RETURN_IF_ERROR(running_);
   TL_RETURN_IF_ERROR(CheckLabel("client name", name));
   if (sessions_.all().size() >= options_.max_sessions) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "The daemon has its limit of %d clients.", options_.max_sessions));
   }
-  return sessions_.Open(std::string(name));
+  return sessions_.Open(kind, std::string(name));
 }
 
 SessionId Handlers::ForkSession(SessionId parent) {
   constexpr std::string_view kSuffix = " (forked)";
   const Session& from = *sessions_.Find(parent).value();
   const SessionId id = sessions_.Open(
+      Session::Kind::kLocal,
       absl::StrCat(from.name(), from.name().ends_with(kSuffix) ? "" : kSuffix));
-  sessions_.Find(id).value()->CopyHoldsFrom(from);
+  sessions_.Find(id).value()->InheritHolds(from);
   return id;
 }
 
@@ -124,7 +147,7 @@ void Handlers::EndSession(SessionId id) {
   const absl::StatusOr<Session*> session = sessions_.Find(id);
   if (!session.ok()) return;
   (*session)->End();
-  store_.RemoveScopedTo(id);
+  store_.EndScope(id);
 }
 
 void Handlers::CloseSession(SessionId id) {
@@ -150,22 +173,26 @@ CallId Handlers::Allocate(SessionId id, const v1::AllocateRequest& request,
   status.Update(sessions_.Find(id).status());
   if (!status.ok()) return Fail(done, status);
 
-  return allocator_.Allocate(*specs, Now() + *timeout,
-                             [this, id, done = std::move(done)](
-                                 const absl::StatusOr<Blocks>& blocks) mutable {
-                               if (!blocks.ok()) return done(blocks.status());
-                               const absl::StatusOr<Session*> session =
-                                   sessions_.Find(id);
-                               if (!session.ok()) return done(session.status());
-                               v1::AllocateResponse response;
-                               for (const BlockPtr& block : *blocks) {
-                                 v1::Block& out = *response.add_blocks();
-                                 if (block == nullptr) continue;
-                                 (*session)->Hold(block);
-                                 WriteBlock(*block, out);
-                               }
-                               done(std::move(response));
-                             });
+  return allocator_.Allocate(
+      *specs, Now() + *timeout,
+      [this, id,
+       done = std::move(done)](const absl::StatusOr<Blocks>& blocks) mutable {
+        if (!blocks.ok()) return done(blocks.status());
+        const absl::StatusOr<Session*> session = sessions_.Find(id);
+        if (!session.ok()) return done(session.status());
+        for (const BlockPtr& block : *blocks) {
+          const absl::Status lendable = CheckLendable(**session, block);
+          if (!lendable.ok()) return done(lendable);
+        }
+        v1::AllocateResponse response;
+        for (const BlockPtr& block : *blocks) {
+          v1::Block& out = *response.add_blocks();
+          if (block == nullptr) continue;
+          (*session)->Hold(block);
+          WriteBlock(*block, out);
+        }
+        done(std::move(response));
+      });
 }
 
 absl::StatusOr<BlockPtr> Handlers::FindBlock(SessionId id, uint64_t block_id) {
@@ -175,25 +202,23 @@ absl::StatusOr<BlockPtr> Handlers::FindBlock(SessionId id, uint64_t block_id) {
 }
 
 absl::StatusOr<StoredTensor> Handlers::ReadTensor(SessionId id,
-                                                  const v1::Tensor& tensor,
-                                                  bool writable) {
+                                                  const v1::Tensor& tensor) {
   StoredTensor stored = {.name = tensor.name()};
   TL_ASSIGN_OR_RETURN(stored.spec, ReadSpec(tensor));
-  TL_RETURN_IF_ERROR(BackendFor(stored.spec.device).status());
-  View view = {.spec = stored.spec};
-  if (!tensor.data().empty() || (view.spec.nbytes > 0 && !tensor.has_block())) {
+  TL_RETURN_IF_ERROR(allocator_.PoolFor(stored.spec.device).status());
+  const bool has_elements = stored.spec.nbytes > 0;
+  if (!tensor.data().empty() || (has_elements && !tensor.has_block())) {
     return absl::InvalidArgumentError(
         "Each tensor with elements must be in a block, and have no data.");
   }
-  if (view.spec.nbytes > 0) {
+  if (has_elements) {
     TL_ASSIGN_OR_RETURN(stored.block,
                         FindBlock(tensor.holder() != 0 ? tensor.holder() : id,
                                   tensor.block().id()));
     stored.byte_offset = tensor.byte_offset();
-    TL_RETURN_IF_ERROR(CheckPlacement(stored, writable));
-    view.data = stored.block->data() + stored.byte_offset;
+    TL_RETURN_IF_ERROR(CheckPlacement(stored));
   }
-  TL_ASSIGN_OR_RETURN(stored.ort, MakeOrtValue(view));
+  TL_ASSIGN_OR_RETURN(stored.ort, MakeOrtValue(stored.view()));
   return stored;
 }
 
@@ -210,6 +235,8 @@ absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
   value->name = request.name();
   value->meta = request.meta();
   value->scope = request.scoped() ? id : 0;
+  value->linger_seconds = static_cast<float>(
+      absl::ToDoubleSeconds(ReadSeconds("linger", request.linger()).value()));
   value->bundle = IsBundle(request);
   value->writable = request.writable();
   if (request.has_ttl()) {
@@ -219,8 +246,10 @@ absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
   }
   value->tensors.reserve(request.tensors_size());
   for (const v1::Tensor& tensor : request.tensors()) {
-    TL_ASSIGN_OR_RETURN(value->tensors.emplace_back(),
-                        ReadTensor(id, tensor, value->writable));
+    TL_ASSIGN_OR_RETURN(value->tensors.emplace_back(), ReadTensor(id, tensor));
+    if (const BlockPtr& block = value->tensors.back().block) {
+      TL_RETURN_IF_ERROR(CheckPublishable(*block, value->writable));
+    }
   }
   const ValuePtr replaced = store_.Find(value->name);
   if (store_.index_bytes() + value->index_bytes() >
@@ -273,6 +302,9 @@ CallId Handlers::Get(const v1::GetRequest& request, Done<ValuePtr> done) {
 absl::Status Handlers::Lend(SessionId id, const StoredValue& value,
                             v1::Value& out) {
   TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
+  for (const StoredTensor& stored : value.tensors) {
+    TL_RETURN_IF_ERROR(CheckLendable(*session, stored.block));
+  }
   out.set_ref(FormatRef({incarnation_, value.serial}));
   out.set_bundle(value.bundle);
   out.set_meta(value.meta);
@@ -294,11 +326,15 @@ void Handlers::Restore(ValuePtr value) {
       current != nullptr && current->serial > value->serial) {
     return;
   }
-  if (value->scope != 0) {
-    const absl::StatusOr<Session*> owner = sessions_.Find(value->scope);
-    if (!owner.ok() || (*owner)->ended()) return;
+  if (value->expires <= Now()) return;
+  const SessionId scope = value->scope;
+  const absl::StatusOr<Session*> owner = sessions_.Find(scope);
+  if (scope == 0 || (owner.ok() && !(*owner)->ended())) {
+    return Publish(std::move(value));
   }
-  if (value->expires > Now()) Publish(std::move(value));
+  if (value->linger_seconds == 0) return;
+  Publish(std::move(value));
+  store_.EndScope(scope);
 }
 
 absl::Status Handlers::Release(SessionId id,
@@ -309,6 +345,49 @@ absl::Status Handlers::Release(SessionId id,
     if (!session->Release(block_id) && status.ok()) status = NotHeld(block_id);
   }
   return status;
+}
+
+bool Handlers::KeepsSegment(SessionId id, uint64_t segment_id) {
+  const absl::StatusOr<Session*> session = sessions_.Find(id);
+  return session.ok() && (*session)->Keeps(segment_id);
+}
+
+void Handlers::CloseSegments(SessionId id,
+                             absl::Span<const uint64_t> segment_ids) {
+  for (const uint64_t segment_id : segment_ids) {
+    if (const auto session = sessions_.Find(id); session.ok()) {
+      (*session)->StopKeeping(segment_id);
+    }
+  }
+}
+
+CallId Handlers::Copy(SessionId id, const v1::CopyRequest& request,
+                      Done<v1::CopyResponse> done) {
+  const absl::StatusOr<StoredTensor> source = ReadTensor(id, request.source());
+  const absl::StatusOr<StoredTensor> target = ReadTensor(id, request.target());
+  absl::Status status = running_;
+  status.Update(source.status());
+  status.Update(target.status());
+  if (!status.ok()) return Fail(done, status);
+  const uint64_t size = source->spec.nbytes;
+  if (size == 0 || size != target->spec.nbytes ||
+      source->block == target->block) {
+    return Fail(done,
+                absl::InvalidArgumentError(
+                    "A copy needs two tensors of the same, positive size, "
+                    "in different blocks."));
+  }
+  if (target->block->state() != Block::State::kFresh) {
+    return Fail(done, absl::PermissionDeniedError(
+                          "The target of a copy has been published."));
+  }
+  return copies_.Start(std::make_unique<CopyJob>(
+      *source, *target,
+      [this, size, done = std::move(done)](const absl::Status& copied) mutable {
+        if (!copied.ok()) return done(copied);
+        CountCopied(size);
+        done(v1::CopyResponse());
+      }));
 }
 
 absl::Status Handlers::Delete(const v1::DeleteRequest& request) {
@@ -362,12 +441,14 @@ void Handlers::Cancel(CallId call) {
   const absl::Status status = absl::CancelledError("The call was cancelled.");
   lookups_.Cancel(call, status);
   allocator_.Cancel(call, status);
+  copies_.Cancel(call, status);
 }
 
 void Handlers::Stop() {
   running_ = absl::UnavailableError("The daemon is stopping.");
   allocator_.Stop(running_);
   lookups_.CancelAll(running_);
+  copies_.CancelAll(running_);
 }
 
 }  // namespace tensorlend::internal

@@ -10,6 +10,7 @@
 #include "absl/types/span.h"
 #include "server/allocator.h"
 #include "server/event_loop.h"
+#include "server/jobs.h"
 #include "server/lookups.h"
 #include "server/sessions.h"
 #include "server/store.h"
@@ -22,7 +23,7 @@ namespace tensorlend::internal {
 class Handlers {
  public:
   struct Options {
-    uint64_t memory_limit_bytes = 0;
+    DeviceOptions devices;
     // For the daemon's own records of the values.
     uint64_t index_limit_bytes = 0;
     size_t max_sessions = 0;
@@ -40,7 +41,8 @@ class Handlers {
 
   uint64_t incarnation() const { return incarnation_; }
 
-  absl::StatusOr<SessionId> OpenSession(std::string_view name);
+  absl::StatusOr<SessionId> OpenSession(Session::Kind kind,
+                                        std::string_view name);
   // Opens a session with a copy of the holds of `parent`. Never refuses, as the
   // child already has the views.
   SessionId ForkSession(SessionId parent);
@@ -66,6 +68,12 @@ class Handlers {
   void Restore(ValuePtr value);
 
   absl::Status Release(SessionId id, absl::Span<const uint64_t> block_ids);
+  // See Session::Keeps.
+  bool KeepsSegment(SessionId id, uint64_t segment_id);
+  void CloseSegments(SessionId id, absl::Span<const uint64_t> segment_ids);
+
+  CallId Copy(SessionId id, const v1::CopyRequest& request,
+              Done<v1::CopyResponse> done);
   absl::Status Delete(const v1::DeleteRequest& request);
   v1::ListResponse List(const v1::ListRequest& request) const;
   v1::StatsResponse Stats() const;
@@ -90,8 +98,7 @@ class Handlers {
   // Checks a call's timeout, and that there is room for it to wait.
   absl::StatusOr<absl::Duration> Admit(double timeout) const;
   absl::StatusOr<StoredTensor> ReadTensor(SessionId id,
-                                          const v1::Tensor& tensor,
-                                          bool writable);
+                                          const v1::Tensor& tensor);
   void Publish(ValuePtr value);
 
   Options options_;
@@ -106,6 +113,7 @@ class Handlers {
   Sessions sessions_;
   Store store_;
   Lookups lookups_;
+  Jobs copies_;
 };
 
 }  // namespace tensorlend::internal

@@ -64,6 +64,7 @@ void LocalConnection::OnReady() {
   muted_ = true;
   CancelWaits();
   handlers_.CloseSession(session_);
+  for (const auto& [id, value] : unconfirmed_takes_) handlers_.Restore(value);
   owner_.Drop(*this);
 }
 
@@ -87,6 +88,7 @@ void LocalConnection::Handle(const v1::ClientFrame& frame) {
   for (const uint64_t id : frame.cancel()) Cancel(id);
   // Releasing what it does not hold harms nobody else.
   handlers_.Release(session_, frame.release()).IgnoreError();
+  handlers_.CloseSegments(session_, frame.closed_segments());
 
   if (frame.has_fork()) return Fork();
   if (frame.id() == 0 &&
@@ -117,6 +119,9 @@ absl::Status LocalConnection::Dispatch(const v1::ClientFrame& frame) {
       return absl::OkStatus();
     case v1::ClientFrame::kGet:
       Get(id, frame.get());
+      return absl::OkStatus();
+    case v1::ClientFrame::kCopy:
+      Copy(id, frame.copy());
       return absl::OkStatus();
     case v1::ClientFrame::kGoodbye:
       CancelWaits();
@@ -157,7 +162,8 @@ absl::Status LocalConnection::Hello(uint64_t id,
         request.min_version(), request.max_version(), kProtocolVersion));
   }
   if (session_ == 0) {
-    TL_ASSIGN_OR_RETURN(session_, handlers_.OpenSession(request.client_name()));
+    TL_ASSIGN_OR_RETURN(session_, handlers_.OpenSession(Session::Kind::kLocal,
+                                                        request.client_name()));
   } else {
     TL_RETURN_IF_ERROR(
         handlers_.RenameSession(session_, request.client_name()));
@@ -179,9 +185,10 @@ absl::Status LocalConnection::OpenSegment(
                       handlers_.OpenSegment(request.segment_id()));
   opened_segments_.insert(request.segment_id());
   v1::DaemonFrame response;
-  response.mutable_open_segment()->set_size(segment.handle.size);
-  WriteDevice(segment.device,
-              *response.mutable_open_segment()->mutable_device());
+  v1::OpenSegmentResponse& opened = *response.mutable_open_segment();
+  opened.set_size(segment.handle.size);
+  opened.set_cuda_ipc_handle(segment.handle.cuda_ipc_handle);
+  WriteDevice(segment.device, *opened.mutable_device());
   Send(id, response, std::move(segment.handle.fd));
   return absl::OkStatus();
 }
@@ -219,6 +226,19 @@ void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
   if (call != 0) waiting_[id] = call;
 }
 
+void LocalConnection::Copy(uint64_t id, const v1::CopyRequest& request) {
+  const CallId call = handlers_.Copy(
+      session_, request,
+      [this, id](const absl::StatusOr<v1::CopyResponse>& copied) {
+        waiting_.erase(id);
+        if (!copied.ok()) return SendError(id, copied.status());
+        v1::DaemonFrame response;
+        response.mutable_copy();
+        Send(id, response);
+      });
+  if (call != 0) waiting_[id] = call;
+}
+
 void LocalConnection::Fork() {
   UniqueFd socket = reader_.TakeFd();
   if (session_ == 0 || (socket.valid() && !IsUnixStreamSocket(socket.get()))) {
@@ -242,7 +262,10 @@ void LocalConnection::CancelWaits() {
 }
 
 void LocalConnection::OnRetired(uint64_t segment_id) {
-  if (opened_segments_.erase(segment_id) == 0) return;
+  if (opened_segments_.erase(segment_id) == 0 &&
+      !handlers_.KeepsSegment(session_, segment_id)) {
+    return;
+  }
   v1::DaemonFrame notice;
   notice.add_retired_segments(segment_id);
   Send(0, notice);

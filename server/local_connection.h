@@ -42,7 +42,7 @@ class LocalConnection {
   // Starts serving. On failure nothing will ever be read.
   absl::Status Start() { return WatchSocket(); }
 
-  // Tells the client, if it opened that segment.
+  // Tells the client, if it may have opened that segment.
   void OnRetired(uint64_t segment_id);
 
  private:
@@ -56,6 +56,7 @@ class LocalConnection {
   absl::Status OpenSegment(uint64_t id, const v1::OpenSegmentRequest& request);
   void Allocate(uint64_t id, const v1::AllocateRequest& request);
   void Get(uint64_t id, const v1::GetRequest& request);
+  void Copy(uint64_t id, const v1::CopyRequest& request);
   void Fork();
   void Cancel(uint64_t id);
   void CancelWaits();

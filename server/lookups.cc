@@ -82,6 +82,16 @@ CallId Lookups::Start(Query query, Done<ValuePtr> done) {
 }
 
 void Lookups::Notify(const std::string& name) {
+  if (waiters_.empty()) return;
+  // An answer that cannot be delivered puts its value back, which comes here
+  // again: queue it, as recursing once for each waiter would exhaust the stack.
+  if (news_.size() > 1 && news_.back() == name) return;
+  news_.push_back(name);
+  if (news_.size() > 1) return;
+  for (; !news_.empty(); news_.pop_front()) Answer(news_.front());
+}
+
+void Lookups::Answer(const std::string& name) {
   // Answering a call can start, cancel or answer others, so work from a list.
   std::vector<CallId> calls;
   for (auto next = by_name_.lower_bound({name, false, 0});

@@ -2,6 +2,7 @@
 #define TENSORLEND_SERVER_LOOKUPS_H_
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <string>
 #include <string_view>
@@ -51,11 +52,13 @@ class Lookups {
   // Checks that `query` may have `value`, and takes it if asked to.
   absl::StatusOr<ValuePtr> Claim(const Query& query, ValuePtr value);
   Waiter Remove(CallId call);
+  void Answer(const std::string& name);
 
   EventLoop& loop_;
   Store& store_;
   uint64_t incarnation_;
   std::map<CallId, Waiter> waiters_;
+  std::deque<std::string> news_;  // Names to answer for, the current one first.
   // Name, whether it takes, and call: the order in which to answer.
   absl::btree_set<std::tuple<std::string_view, bool, CallId>> by_name_;
 };

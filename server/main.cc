@@ -9,8 +9,8 @@
 #include "absl/log/initialize.h"
 #include "server/daemon.h"
 
-// NOLINTNEXTLINE(bugprone-exception-escape): only if the options are
-// misdeclared.
+// Only misdeclared options could throw.
+// NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) {
   namespace tl = tensorlend::internal;
   // Official builds of ONNX Runtime report usage unless told not to.
@@ -26,12 +26,31 @@ int main(int argc, char** argv) {
   app.add_option("--address", options.address,
                  "Where to listen, as unix:///dir/name.sock. Default: "
                  "$TENSORLEND_ADDRESS, or else this user's default socket.");
+  const auto add_limit = [&](const char* flag, const char* variable,
+                             std::optional<std::string>& limit,
+                             const char* help) {
+    app.add_option(flag, limit, help)->type_name("SIZE")->envname(variable);
+  };
+  add_limit("--memory-limit", "TENSORLEND_MEMORY_LIMIT", options.memory_limit,
+            "The most CPU memory for tensors, such as 512MB or 2GiB. Default: "
+            "half of the machine's or the cgroup's.");
+  add_limit("--gpu-memory-limit", "TENSORLEND_GPU_MEMORY_LIMIT",
+            options.gpu_memory_limit, "For each GPU. Default: half of it.");
+  add_limit("--pinned-memory-limit", "TENSORLEND_PINNED_MEMORY_LIMIT",
+            options.pinned_memory_limit, "For the device cuda_host.");
+  add_limit("--npu-memory-limit", "TENSORLEND_NPU_MEMORY_LIMIT",
+            options.npu_memory_limit, "For each NPU.");
+  app.add_flag(
+         "--cuda-legacy-ipc", options.backends.cuda_legacy_ipc,
+         "Share GPU memory as cudaIpcMemHandle, which needs a live daemon "
+         "and cannot be read-only.")
+      ->envname("TENSORLEND_CUDA_LEGACY_IPC");
   app.add_option(
-         "--memory-limit", options.memory_limit,
-         "The most memory for tensors, such as 512MB or 2GiB. Default: half of "
-         "the machine's or the cgroup's.")
-      ->type_name("SIZE")
-      ->envname("TENSORLEND_MEMORY_LIMIT");
+         "--npu", options.backends.npus,
+         "The allocator of npu:0, npu:1 and so on: a dma-buf heap's path, "
+         "or \"emulate\". Default: /dev/dma_heap/system.")
+      ->delimiter(',')
+      ->envname("TENSORLEND_NPU");
   app.add_option("--idle-seconds", idle_seconds,
                  "How long freed memory is kept for reuse.")
       ->check(CLI::Range(0.01, 1e9))

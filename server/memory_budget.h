@@ -10,8 +10,18 @@
 
 namespace tensorlend::internal {
 
+// The limits that were asked for, on the pools that take host memory.
+struct MemoryRequest {
+  std::optional<uint64_t> tensor_bytes;
+  std::optional<uint64_t> pinned_bytes;
+  std::optional<uint64_t> npu_bytes;  // For each NPU.
+  uint64_t npus = 1;
+};
+
 struct MemoryBudget {
   uint64_t tensor_bytes = 0;
+  uint64_t pinned_bytes = 0;
+  uint64_t npu_bytes = 0;
   uint64_t index_bytes = 0;  // For the daemon's records of the values.
 };
 
@@ -22,7 +32,7 @@ uint64_t AvailableMemory(const std::filesystem::path& root = "/");
 // Divides `available`. Fails if `requested` leaves the daemon too little, as
 // the kernel would then kill it rather than refuse it memory.
 absl::StatusOr<MemoryBudget> PlanMemory(uint64_t available,
-                                        std::optional<uint64_t> requested);
+                                        const MemoryRequest& requested);
 
 }  // namespace tensorlend::internal
 

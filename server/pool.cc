@@ -24,7 +24,11 @@ uint64_t TotalSize(const std::vector<Extent>& extents) {
 
 }  // namespace
 
-Block::~Block() { pool_.Free(extent_); }
+Block::~Block() { pool_.Free(extent_, tainted_); }
+
+const std::shared_ptr<Region>& Block::region() const {
+  return pool_.segments_.at(extent_.segment).region;
+}
 
 Device Block::device() const { return pool_.device(); }
 
@@ -33,7 +37,7 @@ Pool::~Pool() {
 }
 
 bool Pool::CouldFit(uint64_t bytes) const {
-  return RoundUp(bytes, backend_.granularity()) <= limit_bytes();
+  return RoundUp(bytes, backend_->granularity()) <= limit_bytes();
 }
 
 const Region* Pool::FindRegion(uint64_t segment_id) const {
@@ -49,8 +53,8 @@ bool Pool::TryAllocate(const std::vector<uint64_t>& sizes, Done<Blocks> done) {
     return true;
   }
 
-  const uint64_t needed = RoundUp(total, backend_.granularity());
-  if (used_bytes() + needed > limit_bytes()) return false;
+  const uint64_t needed = RoundUp(total, backend_->granularity());
+  if (used_bytes() + quarantined_ + needed > limit_bytes()) return false;
   if (committed_ + needed > limit_bytes()) {
     const uint64_t excess = committed_ + needed - limit_bytes();
     const std::vector<Extent> plan = PlanTrim(excess);
@@ -95,21 +99,36 @@ Blocks Pool::Carve(Extent extent, const std::vector<uint64_t>& sizes) {
   return blocks;
 }
 
-void Pool::Free(Extent extent) {
+void Pool::Free(Extent extent, bool tainted) {
   if (frozen_ || extent.size == 0) return;
-  warm_.Add(extent);
-  ScheduleIdleTrim();
+  if (tainted || segments_.at(extent.segment).quarantined > 0) {
+    Quarantine(extent);
+  } else {
+    warm_.Add(extent);
+    ScheduleIdleTrim();
+  }
   options_.on_free();
 }
 
+void Pool::Quarantine(Extent extent) {
+  Segment& segment = segments_.at(extent.segment);
+  const uint64_t bytes = extent.size + warm_.RemoveSegment(extent.segment);
+  least_warm_bytes_ = std::min(least_warm_bytes_, warm_.bytes());
+  segment.quarantined += bytes;
+  quarantined_ += bytes;
+  if (segment.quarantined < segment.size) return;
+  quarantined_ -= segment.size;
+  ReturnCold({extent.segment, 0, segment.size});
+}
+
 absl::StatusOr<Extent> Pool::TakeCold(uint64_t needed) {
-  const uint64_t unit = backend_.granularity();
+  const uint64_t unit = backend_->granularity();
   const uint64_t usual_segment = RoundUp(
       std::clamp(committed_ / 2, kMinSegmentBytes, kMaxSharedSegmentBytes),
       unit);
   // Commit ahead, but only a small part of the room that is left.
   const uint64_t ahead =
-      RoundDown(std::min(backend_.sparse() ? kCommitStepBytes : usual_segment,
+      RoundDown(std::min(backend_->sparse() ? kCommitStepBytes : usual_segment,
                          (limit_bytes() - committed_) / 8),
                 unit);
   const uint64_t size = std::max(needed, ahead);
@@ -117,9 +136,9 @@ absl::StatusOr<Extent> Pool::TakeCold(uint64_t needed) {
   std::optional<Extent> extent = cold_.Take(size);
   if (!extent.has_value()) {
     const uint64_t segment_size =
-        backend_.sparse() ? std::max(size, usual_segment) : size;
+        backend_->sparse() ? std::max(size, usual_segment) : size;
     TL_ASSIGN_OR_RETURN(std::shared_ptr<Region> region,
-                        backend_.Create(segment_size));
+                        backend_->Create(segment_size));
     const uint64_t id = loop_.NextId();
     segments_[id] = {.region = std::move(region), .size = segment_size};
     cold_.Add({id, size, segment_size - size});
@@ -145,10 +164,11 @@ void Pool::ReturnCold(Extent extent) {
 
 std::vector<Extent> Pool::PlanTrim(uint64_t bytes) const {
   std::vector<Extent> plan;
-  for (const Extent& extent : warm_.OldestFirst(backend_.granularity())) {
+  for (const Extent& extent : warm_.OldestFirst(backend_->granularity())) {
     if (bytes == 0) break;
-    const uint64_t unit = backend_.sparse() ? backend_.granularity()
-                                            : segments_.at(extent.segment).size;
+    const uint64_t unit = backend_->sparse()
+                              ? backend_->granularity()
+                              : segments_.at(extent.segment).size;
     const uint64_t begin = RoundUp(extent.offset, unit);
     const uint64_t end = RoundDown(extent.end(), unit);
     if (begin >= end) continue;

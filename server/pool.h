@@ -35,6 +35,12 @@ class Block {
   std::byte* data() const { return data_; }
   Device device() const;
 
+  const std::shared_ptr<Region>& region() const;
+
+  // Says that a device may still be using the block for a client that is gone,
+  // so that it is never reused. Only for backends that are not sparse.
+  void Taint() { tainted_ = true; }
+
   State state() const { return state_; }
   void set_state(State state) { state_ = state; }
 
@@ -44,10 +50,32 @@ class Block {
   Extent extent_;
   std::byte* data_;
   State state_ = State::kFresh;
+  bool tainted_ = false;
 };
 
 using BlockPtr = std::shared_ptr<Block>;
 using Blocks = std::vector<BlockPtr>;
+
+// Brackets the daemon's own use of a block's bytes, where the memory needs it.
+class HostUse {
+ public:
+  explicit HostUse(BlockPtr block) : block_(std::move(block)) {
+    if (Mapping* mapping = block_->region()->bracketed_mapping()) {
+      mapping->BeginUse(Device{}).IgnoreError();
+    }
+  }
+  HostUse(HostUse&&) = default;
+  HostUse& operator=(HostUse&&) = delete;
+  ~HostUse() {
+    if (block_ == nullptr) return;
+    if (Mapping* mapping = block_->region()->bracketed_mapping()) {
+      mapping->EndUse().IgnoreError();
+    }
+  }
+
+ private:
+  BlockPtr block_;
+};
 
 // One device's memory. Must outlive its blocks.
 //
@@ -55,6 +83,9 @@ using Blocks = std::vector<BlockPtr>;
 // or cold. The limit applies to committed bytes. When no warm range fits, warm
 // ranges are decommitted to make room for a cold one, so on a sparse backend
 // fragmentation wastes only the pages that live blocks touch.
+//
+// Freeing a tainted block quarantines its segment: nothing more is cut from it,
+// and it is retired when its last block is freed.
 class Pool {
  public:
   struct Options {
@@ -66,10 +97,11 @@ class Pool {
     std::function<void(uint64_t segment_id)> on_retire = [](uint64_t) {};
   };
 
-  Pool(EventLoop& loop, Device device, MemoryBackend& backend, Options options)
+  Pool(EventLoop& loop, Device device, std::unique_ptr<MemoryBackend> backend,
+       Options options)
       : loop_(loop),
         device_(device),
-        backend_(backend),
+        backend_(std::move(backend)),
         options_(std::move(options)) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
@@ -93,7 +125,11 @@ class Pool {
   Device device() const { return device_; }
   uint64_t limit_bytes() const { return options_.limit_bytes; }
   uint64_t pooled_bytes() const { return committed_; }
-  uint64_t used_bytes() const { return committed_ - warm_.bytes(); }
+  uint64_t used_bytes() const {
+    return committed_ - warm_.bytes() - quarantined_;
+  }
+  uint64_t quarantined_bytes() const { return quarantined_; }
+  std::string kind() const { return backend_->kind(); }
   size_t segment_count() const { return segments_.size(); }
 
  private:
@@ -103,10 +139,12 @@ class Pool {
     std::shared_ptr<Region> region;
     uint64_t size = 0;
     uint64_t committed = 0;
+    uint64_t quarantined = 0;
   };
 
   Blocks Carve(Extent extent, const std::vector<uint64_t>& sizes);
-  void Free(Extent extent);
+  void Free(Extent extent, bool tainted = false);
+  void Quarantine(Extent extent);
 
   // Returns `needed` cold bytes or more, counted as committed.
   absl::StatusOr<Extent> TakeCold(uint64_t needed);
@@ -122,13 +160,14 @@ class Pool {
 
   EventLoop& loop_;
   Device device_;
-  MemoryBackend& backend_;
+  std::unique_ptr<MemoryBackend> backend_;
   Options options_;
 
   std::map<uint64_t, Segment> segments_;
   FreeList warm_;
   FreeList cold_;
   uint64_t committed_ = 0;
+  uint64_t quarantined_ = 0;
   bool frozen_ = false;
 
   std::optional<EventLoop::TimerId> idle_timer_;

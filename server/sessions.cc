@@ -9,6 +9,10 @@ void Session::Hold(const BlockPtr& block) {
   held.block = block;
   ++held.count;
   ++hold_count_;
+  if (block->device().type == DeviceType::kCuda &&
+      !block->region()->cuda_ipc_handle().empty()) {
+    kept_[block->extent().segment] = block->region();
+  }
 }
 
 bool Session::Release(uint64_t block_id) {
@@ -24,9 +28,18 @@ BlockPtr Session::Find(uint64_t block_id) const {
   return held == holds_.end() ? nullptr : held->second.block;
 }
 
-void Session::CopyHoldsFrom(const Session& other) {
-  holds_ = other.holds_;
-  hold_count_ = other.hold_count_;
+void Session::InheritHolds(const Session& parent) {
+  for (const auto& [id, held] : parent.holds_) {
+    if (held.block->device().type == DeviceType::kCuda) continue;
+    holds_[id] = held;
+    hold_count_ += held.count;
+  }
+}
+
+void Session::TaintDeviceBlocks() {
+  for (const auto& [id, held] : holds_) {
+    if (held.block->device().type != DeviceType::kCpu) held.block->Taint();
+  }
 }
 
 uint64_t Session::HeldBytes(std::optional<Device> device) const {
@@ -39,13 +52,20 @@ uint64_t Session::HeldBytes(std::optional<Device> device) const {
   return bytes;
 }
 
-SessionId Sessions::Open(std::string name) {
+SessionId Sessions::Open(Session::Kind kind, std::string name) {
   SessionId id = 0;
   while (id == 0 || sessions_.contains(id)) {
     id = absl::Uniform<SessionId>(random_);
   }
-  sessions_[id].set_name(std::move(name));
+  sessions_.try_emplace(id, kind).first->second.set_name(std::move(name));
   return id;
+}
+
+void Sessions::Close(SessionId id) {
+  auto node = sessions_.extract(id);
+  if (node && node.mapped().kind() != Session::Kind::kDaemon) {
+    node.mapped().TaintDeviceBlocks();
+  }
 }
 
 absl::StatusOr<Session*> Sessions::Find(SessionId id) {

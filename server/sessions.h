@@ -19,6 +19,16 @@ using SessionId = uint64_t;
 // The named owner of some holds on blocks.
 class Session {
  public:
+  // What the end of a session says about the blocks that it still holds.
+  enum class Kind : uint8_t {
+    kLocal,   // The client's CPU is done with them; its devices may not be.
+    kStream,  // Nothing.
+    kDaemon,  // The daemon was using them for a call, and is done.
+  };
+
+  explicit Session(Kind kind) : kind_(kind) {}
+
+  Kind kind() const { return kind_; }
   const std::string& name() const { return name_; }
   void set_name(std::string name) { name_ = std::move(name); }
 
@@ -31,7 +41,15 @@ class Session {
   bool Release(uint64_t block_id);
   // Returns null if the block is not held.
   BlockPtr Find(uint64_t block_id) const;
-  void CopyHoldsFrom(const Session& other);
+  // All but those on GPU memory, which a forked child cannot use.
+  void InheritHolds(const Session& parent);
+  // Taints the held blocks that a device could still be using.
+  void TaintDeviceBlocks();
+
+  // A legacy CUDA IPC segment is kept from the first hold on one of its blocks
+  // until the client has closed its handle.
+  bool Keeps(uint64_t segment_id) const { return kept_.contains(segment_id); }
+  void StopKeeping(uint64_t segment_id) { kept_.erase(segment_id); }
 
   uint64_t hold_count() const { return hold_count_; }
   // On one device, or on all.
@@ -43,17 +61,19 @@ class Session {
     uint64_t count = 0;
   };
 
+  Kind kind_;
   std::string name_;
   bool ended_ = false;
   absl::flat_hash_map<uint64_t, Held> holds_;
   uint64_t hold_count_ = 0;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<Region>> kept_;
 };
 
 class Sessions {
  public:
-  SessionId Open(std::string name);
+  SessionId Open(Session::Kind kind, std::string name);
   // Drops the session's holds.
-  void Close(SessionId id) { sessions_.erase(id); }
+  void Close(SessionId id);
   // Fails with FailedPrecondition if there is no such session.
   absl::StatusOr<Session*> Find(SessionId id);
 

@@ -46,11 +46,17 @@ void Store::Remove(const StoredValue& value) {
   by_serial_.erase(serial);  // Last: this may destroy `value`.
 }
 
-void Store::RemoveScopedTo(SessionId session) {
+void Store::EndScope(SessionId session) {
   for (auto next = by_scope_.lower_bound({session, 0});
        next != by_scope_.end() && next->first == session;
        next = by_scope_.lower_bound({session, 0})) {
-    Remove(*Find(next->second));
+    ValuePtr value = Find(next->second);
+    Remove(*value);
+    if (value->linger_seconds == 0) continue;
+    value->scope = 0;
+    value->expires =
+        std::min(value->expires, Now() + absl::Seconds(value->linger_seconds));
+    Insert(std::move(value));
   }
 }
 

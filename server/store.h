@@ -25,17 +25,23 @@ struct StoredTensor {
   BlockPtr block;  // Null if there are no elements.
   uint64_t byte_offset = 0;
   Ort::Value ort{nullptr};  // Over the bytes in `block`.
+
+  View view() const {
+    return {.spec = spec,
+            .data = block == nullptr ? nullptr : block->data() + byte_offset};
+  }
 };
 
-// Never changes once it is in the store.
+// Only the store changes it, and only `expires` and `scope`.
 struct StoredValue {
   uint64_t serial = 0;
   std::string name;
   std::string meta;
   std::vector<StoredTensor> tensors;
   std::shared_ptr<const std::string> publisher;
-  Instant expires = kNever;
-  SessionId scope = 0;  // Whom it goes with, if anyone.
+  mutable SessionId scope = 0;  // Whom it goes with, if anyone.
+  mutable Instant expires = kNever;
+  float linger_seconds = 0;  // After its scope ends.
   bool bundle = false;
   bool writable = false;
 
@@ -61,7 +67,8 @@ class Store {
   void Insert(ValuePtr value);
   // `value` must be in the store.
   void Remove(const StoredValue& value);
-  void RemoveScopedTo(SessionId session);
+  // Removes the session's scoped values, now or after they have lingered.
+  void EndScope(SessionId session);
 
   // These return null if there is no such value.
   ValuePtr Find(uint64_t serial) const;

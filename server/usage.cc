@@ -51,6 +51,8 @@ void WriteUsage(const Allocator& allocator, const Sessions& sessions,
     stats.set_pooled_bytes(pool->pooled_bytes());
     stats.set_limit_bytes(pool->limit_bytes());
     stats.set_segments(pool->segment_count());
+    stats.set_kind(pool->kind());
+    stats.set_quarantined_bytes(pool->quarantined_bytes());
   }
   for (const auto& [id, session] : sessions.all()) {
     v1::StatsResponse::ClientStats& stats = *out.add_clients();

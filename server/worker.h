@@ -1,9 +1,11 @@
 #ifndef TENSORLEND_SERVER_WORKER_H_
 #define TENSORLEND_SERVER_WORKER_H_
 
+#include <cstddef>
 #include <deque>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
@@ -11,11 +13,12 @@
 
 namespace tensorlend::internal {
 
-// A thread that runs slow tasks in order, off the event loop. Destroying it
-// waits for the running task and drops the rest.
+// Runs slow tasks off the event loop, starting them in order, on up to
+// `max_threads` threads that are made as they are needed. Destroying it waits
+// for the running tasks and drops the rest.
 class Worker {
  public:
-  Worker() : thread_([this] { Run(); }) {}
+  explicit Worker(size_t max_threads = 1) : max_threads_(max_threads) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() {
@@ -23,12 +26,18 @@ class Worker {
       const absl::MutexLock lock(&mutex_);
       stopping_ = true;
     }
-    thread_.join();
+    for (std::thread& thread : threads_) thread.join();
   }
 
+  // Called from one thread only.
   void Add(Task task) {
     const absl::MutexLock lock(&mutex_);
     tasks_.push_back(std::move(task));
+    if (tasks_.size() > idle_ && threads_.size() < max_threads_) {
+      threads_.emplace_back([this] {
+        while (Task next = Next()) next();
+      });
+    }
   }
 
  private:
@@ -38,22 +47,22 @@ class Worker {
 
   // Returns null when it is time to stop.
   Task Next() {
-    const absl::MutexLock lock(&mutex_,
-                               absl::Condition(this, &Worker::HasNews));
+    const absl::MutexLock lock(&mutex_);
+    ++idle_;
+    mutex_.Await(absl::Condition(this, &Worker::HasNews));
+    --idle_;
     if (stopping_) return nullptr;
     Task task = std::move(tasks_.front());
     tasks_.pop_front();
     return task;
   }
 
-  void Run() {
-    while (Task task = Next()) task();
-  }
-
+  size_t max_threads_;
   absl::Mutex mutex_;
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
+  size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace tensorlend::internal

@@ -1,8 +1,9 @@
 file(GLOB sources CONFIGURE_DEPENDS unit/*.cc cpp/*.cc)
 add_executable(tensorlend_tests ${sources})
 target_link_libraries(tensorlend_tests
-  PRIVATE tensorlend_server tensorlend::ort GTest::gmock GTest::gtest_main)
+  PRIVATE tensorlend_server tensorlend::files tensorlend::ort GTest::gmock GTest::gtest_main)
 add_dependencies(tensorlend_tests tensorlend_daemon)
 add_test(NAME tensorlend_tests COMMAND tensorlend_tests)
 
 add_subdirectory(benchmarks)
+add_subdirectory(fake_cuda)

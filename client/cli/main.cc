@@ -29,8 +29,8 @@ int Serve(std::vector<std::string> arguments) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(bugprone-exception-escape): only if the options are
-// misdeclared.
+// Only misdeclared options could throw.
+// NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) {
   CLI::App app("Shares tensors between processes with no copy.", "tensorlend");
   app.set_version_flag("--version", "tensorlend " TENSORLEND_VERSION);

@@ -3,11 +3,12 @@ set(package ${PROJECT_BINARY_DIR}/python/tensorlend)
 
 nanobind_add_module(tensorlend_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   NB_DOMAIN tensorlend
-  bind_client.cc bind_tensor.cc buffers.cc capsules.cc interpreter.cc module.cc write_fault.cc)
+  bind_client.cc bind_files.cc bind_tensor.cc buffers.cc capsules.cc interpreter.cc module.cc
+  write_fault.cc)
 set_target_properties(tensorlend_core PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_compile_definitions(tensorlend_core PRIVATE TENSORLEND_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorlend_core PRIVATE tensorlend_client)
+target_link_libraries(tensorlend_core PRIVATE tensorlend_client tensorlend_files)
 
 # Other extensions bring protobufs of their own: keep ours out of their way.
 target_link_options(tensorlend_core PRIVATE

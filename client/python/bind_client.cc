@@ -77,13 +77,16 @@ Client Connect(nb::handle address, nb::handle name, nb::handle timeout) {
 
 std::string Put(Client& self, nb::handle value, nb::handle name,
                 nb::handle device, nb::handle meta, nb::handle ttl, bool scoped,
-                bool is_mutable, nb::handle timeout) {
+                bool is_mutable, nb::handle timeout, nb::handle stream,
+                double linger) {
   PutOptions options = {.name = Text("name", name),
                         .device = OptionalDevice(device),
                         .meta = Text("metadata", meta),
                         .scoped = scoped,
+                        .linger = absl::Seconds(linger),
                         .is_mutable = is_mutable,
-                        .timeout = Seconds("timeout", timeout)};
+                        .timeout = Seconds("timeout", timeout),
+                        .stream = StreamFromPython(stream)};
   if (!name.is_none()) Check(internal::CheckName(options.name));
   if (!ttl.is(nb::ellipsis())) options.ttl = Seconds("ttl", ttl);
   const Value tensors = ValueFromPython(value);
@@ -128,6 +131,9 @@ nb::dict GetStats(Client& self) {
   for (const Stats::OfDevice& device : stats.devices) {
     const nb::dict entry = UsageToPython(device);
     entry["segments"] = device.segments;
+    entry["quarantined_bytes"] = device.quarantined_bytes;
+    entry["kind"] = device.kind;
+    if (!device.uuid.empty()) entry["uuid"] = device.uuid;
     devices[DeviceName(device.device).c_str()] = entry;
   }
   nb::list clients;
@@ -154,7 +160,7 @@ void BindClient(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("connect", &Connect, any, any, any);
   nb::class_<Client>(module, "Client")
-      .def("put", &Put, any, any, any, any, any, any, any, any)
+      .def("put", &Put, any, any, any, any, any, any, any, any, any, any)
       .def("fetch", &Fetch, any, any, any, any, any, any)
       .def("empty", &Empty, any, any, any, any)
       .def(

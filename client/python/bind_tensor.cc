@@ -8,11 +8,11 @@
 #include <new>
 #include <utility>
 
-#include "client/connection.h"
 #include "client/python/bindings.h"
 #include "client/python/buffers.h"
 #include "client/python/capsules.h"
 #include "client/tensor_state.h"
+#include "common/cuda/fence.h"
 
 namespace tensorlend::python {
 namespace {
@@ -58,13 +58,19 @@ void BindProperties(nb::class_<Tensor>& type) {
                    [](const Tensor& self) { return DTypeName(self.dtype()); })
       .def_prop_ro("_device",
                    [](const Tensor& self) { return DeviceName(self.device()); })
+      .def_prop_ro("_byte_strides",
+                   [](const Tensor& self) {
+                     const internal::Dims& strides =
+                         TensorState::Of(self).view.byte_strides;
+                     return std::vector(strides.begin(), strides.end());
+                   })
       .def_prop_ro("_ref", &Tensor::ref)
       .def_prop_ro("_meta", &Tensor::meta)
       .def_prop_ro("_address",
                    [](const Tensor& self) -> std::optional<std::string> {
-                     const auto& lease = TensorState::Of(self).lease;
-                     if (lease == nullptr) return std::nullopt;
-                     return lease->connection().address();
+                     const auto& origin = TensorState::Of(self).origin;
+                     if (origin == nullptr) return std::nullopt;
+                     return origin->address;
                    })
       .def_prop_ro("_mutable",
                    [](const Tensor& self) {
@@ -88,7 +94,8 @@ void BindConversions(nb::class_<Tensor>& type) {
            [](const Tensor& self) { return ToPython(AsUnsigned(self)); })
       .def("_copy",
            [](const Tensor& self) {
-             return ToPython(CheckWithoutGil([&] { return self.Copy(); }));
+             return ToPython(CheckWithoutGil(
+                 [&] { return internal::CopyTo(self, self.device()); }));
            })
       .def("_to",
            [](const Tensor& self, nb::handle name) {
@@ -97,9 +104,21 @@ void BindConversions(nb::class_<Tensor>& type) {
            })
       .def("_count_copy",
            [](const Tensor& self, uint64_t bytes) {
-             if (const auto& copied = TensorState::Of(self).copied) {
-               *copied += bytes;
-             }
+             TensorState::Of(self).CountCopy(bytes);
+           })
+      .def("_buffer", [](const Tensor& self) { return BufferExporter{self}; })
+      .def("_await_producers",
+           [](const Tensor& self) {
+             const TensorState& state = TensorState::Of(self);
+             if (!state.MayBeUnfinished()) return;
+             CheckWithoutGil([&] {
+               return internal::WaitForDevice(state.memory_device());
+             });
+           })
+      .def("_release_after",
+           [](const Tensor& self, nb::handle address) {
+             Stream stream = StreamFromPython(address).value_or(nullptr);
+             CheckWithoutGil([&] { return self.ReleaseAfter(stream); });
            })
       .def("_with_ref", [](const Tensor& self, std::string ref) {
         TensorState state = TensorState::Of(self);
@@ -109,6 +128,12 @@ void BindConversions(nb::class_<Tensor>& type) {
 }
 
 }  // namespace
+
+std::optional<Stream> StreamFromPython(nb::handle address) {
+  if (address.is_none()) return std::nullopt;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only the number.
+  return reinterpret_cast<Stream>(nb::cast<uintptr_t>(address));
+}
 
 nb::object ToPython(Tensor tensor) {
   nb::object object = nb::inst_alloc(public_class);
@@ -123,7 +148,10 @@ void BindTensor(nb::module_& module) {
       {Py_bf_releasebuffer, reinterpret_cast<void*>(ReleaseBuffer)},
       {0, nullptr},
   });
-  nb::class_<Tensor> type(module, "Tensor", nb::type_slots(slots.data()));
+  // NOLINTNEXTLINE(bugprone-unused-raii): it registers the class.
+  nb::class_<BufferExporter>(module, "BufferExporter",
+                             nb::type_slots(slots.data()));
+  nb::class_<Tensor> type(module, "Tensor");
   BindProperties(type);
   BindConversions(type);
 

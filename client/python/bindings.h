@@ -2,6 +2,8 @@
 #ifndef TENSORLEND_CLIENT_PYTHON_BINDINGS_H_
 #define TENSORLEND_CLIENT_PYTHON_BINDINGS_H_
 
+#include <optional>
+
 #include "client/python/interpreter.h"
 #include "tensorlend/tensor.h"
 
@@ -9,6 +11,10 @@ namespace tensorlend::python {
 
 void BindTensor(nb::module_& module);
 void BindClient(nb::module_& module);
+void BindFiles(nb::module_& module);
+
+// Takes a stream's address, or None.
+std::optional<Stream> StreamFromPython(nb::handle address);
 
 // Returns `tensor` as an instance of the public tensorlend.Tensor.
 nb::object ToPython(Tensor tensor);

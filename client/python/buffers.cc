@@ -98,8 +98,8 @@ std::optional<Tensor> FromBuffer(nb::handle source,
 
 int GetBuffer(PyObject* self, Py_buffer* buffer, int flags) {
   if (!nb::inst_ready(self)) return Refuse(buffer, "The tensor is not ready.");
-  const Tensor& tensor = *nb::inst_ptr<Tensor>(self);
-  const internal::View view = internal::TensorState::Of(tensor).CurrentView();
+  const Tensor& tensor = nb::inst_ptr<BufferExporter>(self)->tensor;
+  const internal::View view = internal::TensorState::Of(tensor).Expose();
   const bool readonly = tensor.readonly();
   const char* format = FormatOf(view.spec.dtype);
   if (format == nullptr || view.byte_swapped) {
@@ -107,7 +107,7 @@ int GetBuffer(PyObject* self, Py_buffer* buffer, int flags) {
   }
   if (tensor.device().type != DeviceType::kCpu &&
       tensor.device().type != DeviceType::kCudaHost) {
-    return Refuse(buffer, "The tensor is not in host memory.");
+    return Refuse(buffer, R"(It is not in CPU memory; use to("cpu").)");
   }
   if (readonly && (flags & PyBUF_WRITABLE) != 0) {
     return Refuse(buffer, "The tensor is read-only.");

@@ -14,7 +14,13 @@ namespace tensorlend::python {
 // read as that type, 4-bit ones a byte each.
 std::optional<Tensor> FromBuffer(nb::handle source, std::optional<DType> dtype);
 
-// The bf_getbuffer and bf_releasebuffer of a Tensor.
+// Exports a tensor's buffer. Tensor does not do so itself: torch.asarray
+// prefers a buffer to DLPack, and reads any buffer as flat float32.
+struct BufferExporter {
+  Tensor tensor;
+};
+
+// The bf_getbuffer and bf_releasebuffer of a BufferExporter.
 int GetBuffer(PyObject* self, Py_buffer* buffer, int flags);
 void ReleaseBuffer(PyObject* self, Py_buffer* buffer);
 

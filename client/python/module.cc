@@ -7,4 +7,5 @@ NB_MODULE(_core, module) {
   module.attr("VERSION") = TENSORLEND_VERSION;
   tensorlend::python::BindTensor(module);
   tensorlend::python::BindClient(module);
+  tensorlend::python::BindFiles(module);
 }

@@ -120,6 +120,7 @@ TEST_F(ClientTest, ADeleterDoesNotWaitForAStoppedDaemon) {
   std::vector<DLManagedTensorVersioned*> exports;
   const std::vector<Bundle::Member> members = [&] {
     std::vector<Bundle::Member> all;
+    all.reserve(20000);
     const Tensor shared = client_.GetTensor(ref).value();
     for (int i = 0; i < 20000; ++i) all.emplace_back(absl::StrCat(i), shared);
     return all;

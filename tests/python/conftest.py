@@ -1,7 +1,6 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["JAX_PLATFORMS"] = "cpu"
 
 import pytest
 

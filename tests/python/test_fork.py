@@ -1,6 +1,7 @@
 """fork() and multiprocessing."""
 
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -119,6 +120,46 @@ if __name__ == "__main__":
     run("os.execv(sys.executable, [sys.executable, *sys.argv[1:]])", script, method)
     wait_until(lambda: client.stats()["leases"] == 0)
     assert client.list() == ["forwarded"]
+
+
+def through_a_queue(value):
+    return pickle.loads(ForkingPickler.dumps(value))
+
+
+def test_a_tensor_with_no_block_still_goes_to_its_own_daemon(client, monkeypatch):
+    monkeypatch.setenv("TENSORLEND_ADDRESS", "host:1")
+    assert through_a_queue(client.get(client.put(np.zeros((0, 6))))).shape == (0, 6)
+    private = client.get(client.put(np.ones(4)), mode="c")
+    before = client.copied_bytes
+    assert through_a_queue(private).numpy().sum() == 4
+    assert client.copied_bytes == before + 32
+    assert through_a_queue(tl.Bundle({})) == {}
+
+
+def test_each_member_keeps_its_mutability_in_transit(client):
+    members = {
+        "live": client.get(client.put(np.zeros(1), mutable=True), mode="r+"),
+        "fixed": client.get(client.put(np.zeros(1))),
+    }
+    arrived = through_a_queue(tl.Bundle(members))
+    assert [(name, t.readonly) for name, t in arrived.items()] == [("live", False), ("fixed", True)]
+    assert client.stats()["used_bytes"] == 512
+
+
+def test_a_message_outlives_its_sender(client):
+    code = """
+        from multiprocessing.reduction import ForkingPickler
+        say(bytes(ForkingPickler.dumps(tl.from_dlpack(np.arange(3)))).hex())
+        """
+    message = bytes.fromhex(run(code).stdout)
+    wait_until(lambda: len(client.stats()["clients"]) == 1)
+    assert pickle.loads(message).numpy().tolist() == [0, 1, 2]
+
+
+def test_memory_that_came_through_a_queue_is_available_as_soon_as_it_is_dropped():
+    with tl.serve("16MiB"), tl.connect() as client:
+        for _ in range(100):
+            assert through_a_queue(client.empty(10 * MIB, "uint8")).nbytes == 10 * MIB
 
 
 def test_a_plain_pickle_is_refused_with_the_remedy(client):

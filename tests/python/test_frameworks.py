@@ -97,6 +97,12 @@ def test_jaxs_four_bit_floats_keep_their_values(client):
     np.testing.assert_array_equal(jnp.from_dlpack(view), source)
 
 
+def test_torchs_other_constructors_see_the_right_values(client):
+    view = client.get(client.put(np.arange(8, dtype=np.int32).reshape(2, 4)), mode="c")
+    for convert in (torch.asarray, torch.as_tensor):
+        assert torch.equal(convert(view), torch.arange(8, dtype=torch.int32).reshape(2, 4))
+
+
 def test_parameters_are_detached_and_tied_weights_stored_once(client):
     model = torch.nn.Sequential(torch.nn.Embedding(64, 8), torch.nn.Linear(8, 64, bias=False))
     model[1].weight = model[0].weight

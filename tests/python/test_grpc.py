@@ -155,18 +155,37 @@ def test_a_bad_put_names_its_cause(stub, client, fields, cause):
     wait_for_stats(client, values=0, used_bytes=0)
 
 
-def test_a_session_owns_its_holds_and_scoped_values(stub, client):
+def test_a_stream_session_owns_scoped_values_and_is_lent_no_shared_memory(stub, client):
     stream = stub.OpenSession(store.OpenSessionRequest(client_name="stub"))
     session = next(stream).session
-    stub.Put(store.PutRequest(session=session, name="s", scoped=True, tensors=[uint8(0)]))
-    first, _ = stub.Allocate(store.AllocateRequest(session=session, tensors=[uint8(1)] * 2)).blocks
-    release = store.ReleaseRequest(session=session, block_ids=[first.id])
-    stub.Release(release)
-    assert failure(stub.Release, release)[0] == Code.PERMISSION_DENIED
-    assert {"name": "stub", "leases": 1, "held_bytes": 256} in client.stats()["clients"]
+    put = {"session": session, "scoped": True, "tensors": [uint8(1, data=b"x")]}
+    stub.Put(store.PutRequest(name="scoped", **put))
+    stub.Put(store.PutRequest(name="lingers", linger=1, **put))
+    assert "stub" in [entry["name"] for entry in client.stats()["clients"]]
+    take = store.GetRequest(session=session, key="scoped", take=True)
+    assert "local socket" in failure(stub.Get, take)[1]
+    assert client.get("scoped", timeout=30).nbytes == 1
     stream.cancel()
+    wait_for_stats(client, values=1)
+    assert client.list() == ["lingers"]
     wait_for_stats(client, values=0, used_bytes=0)
-    assert failure(stub.Release, release)[0] == Code.FAILED_PRECONDITION
+    assert failure(stub.Put, store.PutRequest(**put))[0] == Code.FAILED_PRECONDITION
+
+
+def test_blocks_are_allocated_copied_and_released_for_a_local_session(stub, client, daemon):
+    client.put(b"abc", "x")
+    with RawClient(daemon) as helper:
+        owner = {"session": helper.session}
+        [source] = stub.Get(store.GetRequest(key="x", **owner)).value.tensors
+        [block] = stub.Allocate(store.AllocateRequest(tensors=[uint8(3)], **owner)).blocks
+        copy = store.CopyRequest(source=source, target=uint8(3, block=block), **owner)
+        stub.Copy(copy)
+        stub.Put(store.PutRequest(name="y", tensors=[copy.target], **owner))
+        assert failure(stub.Copy, copy)[0] == Code.PERMISSION_DENIED
+        release = store.ReleaseRequest(block_ids=[block.id], **owner)
+        stub.Release(release)
+        assert failure(stub.Release, release)[0] == Code.PERMISSION_DENIED
+    assert client.get("y").numpy().tobytes() == b"abc"
 
 
 def test_a_descriptor_from_grpc_is_mapped_through_the_local_socket(stub, client, daemon):

@@ -5,6 +5,7 @@ import os
 import resource
 import socket
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +122,27 @@ def test_the_daemon_recovers_from_running_out_of_descriptors(daemon, client):
             client.put(np.ones(1))
     with tl.connect() as late:
         assert late.get(late.put(np.ones(1))).numpy() == 1
+
+
+def test_many_undeliverable_takes_lose_nothing(raw, client):
+    wait = {"key": "x", "take": True, "timeout": float("inf")}
+    raw.socket.sendall(b"".join(raw.frame(id=i, get=wait) for i in range(1, 40_001)))
+    wait_for_stats(client, waiters=40_000)
+    raw.socket.shutdown(socket.SHUT_RD)
+    assert client.put(np.ones(1), "x") == client.get("x").ref
+
+
+def test_a_frame_of_millions_of_empty_tensors_is_refused_unparsed(raw, daemon):
+    tensors = b"\x12\x00" * 15_000_000
+    body = b"\x08\x01\x4a\x80\x87\xa7\x0e" + tensors
+    raw.socket.sendall(struct.pack("<I", len(body)) + body)
+    assert "more than 262144 tensors" in raw.receive().error.message
+    peak_kib = Path(f"/proc/{daemon.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+    assert int(peak_kib) < 200 * 1024
+
+
+def test_the_largest_bundle_is_accepted(client):
+    member = client.get(client.put(np.ones(1)))
+    assert len(client.get(client.put([member] * 262_144))) == 262_144
+    with pytest.raises(ValueError, match="limit is 262144"):
+        client.put([member] * 262_145)

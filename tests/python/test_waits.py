@@ -109,6 +109,22 @@ def test_a_killed_waiter_takes_nothing(client):
     assert client.list() == ["job"]
 
 
+def test_a_taker_that_dies_before_it_reads_the_reply_takes_nothing(client):
+    with Peer('tl.connect().take("job", timeout=None)') as peer:
+        wait_for_stats(client, waiters=1)
+        peer.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, peer.pid, os.WSTOPPED)
+        ref = client.put(np.ones(1), "job")
+        assert client.list() == []
+    assert client.get("job", timeout=30).ref == ref
+
+
+def test_a_taker_that_dies_right_afterwards_has_taken(client):
+    client.put(np.ones(1), "job")
+    run('view = tl.connect().take("job"); os._exit(0)')
+    wait_for_stats(client, leases=0, values=0, used_bytes=0)
+
+
 def test_exit_is_clean_with_threads_still_calling(daemon):
     result = run(
         """

@@ -41,17 +41,22 @@ TEST_F(CgroupTest, AContainersOwnMountIsFoundInVersion1) {
 }
 
 TEST(PlanMemory, DefaultsToHalf) {
-  EXPECT_EQ(PlanMemory(kGiB, std::nullopt)->tensor_bytes, 512 * kMiB);
+  EXPECT_EQ(PlanMemory(kGiB, {})->tensor_bytes, 512 * kMiB);
 }
 
 TEST(PlanMemory, TheTensorsAndTheIndexFitTogether) {
-  const MemoryBudget budget = PlanMemory(kGiB, 900 * kMiB).value();
+  const MemoryBudget budget = PlanMemory(kGiB, {900 * kMiB}).value();
   EXPECT_GE(budget.index_bytes, 8 * kMiB);
-  EXPECT_LT(budget.tensor_bytes + budget.index_bytes, kGiB - (32 * kMiB));
+  EXPECT_LT(budget.tensor_bytes + budget.pinned_bytes + budget.npu_bytes +
+                budget.index_bytes,
+            kGiB - (32 * kMiB));
 }
 
 TEST(PlanMemory, RefusesALimitThatTheKernelWouldKillItFor) {
-  EXPECT_THAT(PlanMemory(kGiB, kGiB), testing::IsInvalid("does not fit"));
+  EXPECT_THAT(PlanMemory(kGiB, {kGiB}), testing::IsInvalid("does not fit"));
+  EXPECT_THAT(
+      PlanMemory(kGiB, {.tensor_bytes = kGiB / 2, .pinned_bytes = kGiB / 2}),
+      testing::IsInvalid("does not fit"));
 }
 
 }  // namespace

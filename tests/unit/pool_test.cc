@@ -16,29 +16,27 @@ namespace tensorlend::internal {
 namespace {
 
 // Shared memory that behaves like a GPU's: whole segments, in large units.
-class CoarseBackend final : public MemoryBackend {
+class CoarseBackend final : public WholeShmBackend {
  public:
+  explicit CoarseBackend(const bool& refuse) : refuse_(refuse) {}
+
   uint64_t granularity() const override { return 64 * kKiB; }
-  bool sparse() const override { return false; }
   absl::StatusOr<std::unique_ptr<Region>> Create(uint64_t size) override {
-    if (refuse) return absl::ResourceExhaustedError("refused");
-    return ShmBackend().Create(size);
-  }
-  absl::StatusOr<std::unique_ptr<Mapping>> Import(const RegionHandle& handle,
-                                                  Access access) override {
-    return ShmBackend().Import(handle, access);
+    if (refuse_) return absl::ResourceExhaustedError("refused");
+    return WholeShmBackend::Create(size);
   }
 
-  bool refuse = false;
+ private:
+  const bool& refuse_;
 };
 
 class PoolTest : public ::testing::Test {
  protected:
   static constexpr uint64_t kLimit = 8 * kMiB;
 
-  void Open(MemoryBackend& backend,
+  void Open(std::unique_ptr<MemoryBackend> backend,
             absl::Duration idle_time = absl::InfiniteDuration()) {
-    pool_.emplace(*loop_, Device{}, backend,
+    pool_.emplace(*loop_, Device{}, std::move(backend),
                   Pool::Options{.limit_bytes = kLimit,
                                 .idle_time = idle_time,
                                 .on_retire = [this](uint64_t id) {
@@ -100,28 +98,28 @@ class PoolTest : public ::testing::Test {
   }
 
   std::unique_ptr<EventLoop> loop_ = EventLoop::Create().value();
-  CoarseBackend coarse_;
+  bool refuse_ = false;
   std::vector<uint64_t> retired_;
   std::optional<Pool> pool_;
 };
 
 TEST_F(PoolTest, RandomUseKeepsEveryBlockIntactOnASparseBackend) {
-  Open(ShmBackend());
+  Open(std::make_unique<ShmBackend>());
   CheckRandomUse();
 }
 
 TEST_F(PoolTest, RandomUseKeepsEveryBlockIntactOnACoarseBackend) {
-  Open(coarse_);
+  Open(std::make_unique<CoarseBackend>(refuse_));
   CheckRandomUse();
 }
 
 TEST_F(PoolTest, PagesAreReservedBeforeABlockIsLent) {
-  Open(ShmBackend());
+  Open(std::make_unique<ShmBackend>());
   EXPECT_GE(BytesInKernel(*Allocate(3 * kMiB)), 3 * kMiB);
 }
 
 TEST_F(PoolTest, TheMostRecentlyFreedBlockIsReusedFirst) {
-  Open(ShmBackend());
+  Open(std::make_unique<ShmBackend>());
   std::vector<BlockPtr> blocks(5);
   for (BlockPtr& block : blocks) block = Allocate(kMiB);
   const Extent warmest = blocks[3]->extent();
@@ -131,7 +129,7 @@ TEST_F(PoolTest, TheMostRecentlyFreedBlockIsReusedFirst) {
 }
 
 TEST_F(PoolTest, ScatteredSurvivorsDoNotBlockALargeRequest) {
-  Open(ShmBackend());
+  Open(std::make_unique<ShmBackend>());
   std::vector<BlockPtr> blocks(16);
   for (BlockPtr& block : blocks) block = Allocate(kLimit / 16);
   for (size_t i = 0; i < blocks.size(); i += 2) blocks[i].reset();
@@ -141,7 +139,7 @@ TEST_F(PoolTest, ScatteredSurvivorsDoNotBlockALargeRequest) {
 }
 
 TEST_F(PoolTest, AnIdleSegmentIsRetiredAndItsIdNeverReturns) {
-  Open(ShmBackend(), absl::Milliseconds(1));
+  Open(std::make_unique<ShmBackend>(), absl::Milliseconds(1));
   const uint64_t first = Allocate(kMiB)->extent().segment;
   while (retired_.empty()) loop_->Run();
   EXPECT_THAT(retired_, ::testing::ElementsAre(first));
@@ -150,19 +148,36 @@ TEST_F(PoolTest, AnIdleSegmentIsRetiredAndItsIdNeverReturns) {
 }
 
 TEST_F(PoolTest, AFrozenPoolNeverReusesABlock) {
-  Open(ShmBackend());
+  Open(std::make_unique<ShmBackend>());
   BlockPtr block = Allocate(kLimit);
   pool_->Freeze();
   block.reset();
   EXPECT_EQ(Allocate(kBlockAlignment), nullptr);
 }
 
+TEST_F(PoolTest, ATaintedBlocksSegmentIsNotReusedAndGoesWhenItDrains) {
+  Open(std::make_unique<CoarseBackend>(refuse_));
+  BlockPtr tainted = Allocate(kBlockAlignment);
+  BlockPtr neighbour = Allocate(kBlockAlignment);
+  const uint64_t segment = tainted->extent().segment;
+  ASSERT_EQ(neighbour->extent().segment, segment);
+  tainted->Taint();
+  tainted.reset();
+  EXPECT_EQ(pool_->used_bytes(), kBlockAlignment);
+  EXPECT_EQ(pool_->quarantined_bytes(),
+            pool_->pooled_bytes() - kBlockAlignment);
+  EXPECT_NE(Allocate(kBlockAlignment)->extent().segment, segment);
+  neighbour.reset();
+  EXPECT_THAT(retired_, ::testing::ElementsAre(segment));
+  EXPECT_EQ(pool_->quarantined_bytes(), 0);
+}
+
 TEST_F(PoolTest, ABackendsRefusalCostsNothing) {
-  Open(coarse_);
-  coarse_.refuse = true;
+  Open(std::make_unique<CoarseBackend>(refuse_));
+  refuse_ = true;
   EXPECT_EQ(Allocate(kMiB), nullptr);
   EXPECT_EQ(pool_->pooled_bytes(), 0);
-  coarse_.refuse = false;
+  refuse_ = false;
   EXPECT_NE(Allocate(kLimit), nullptr);
 }
 

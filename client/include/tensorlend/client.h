@@ -44,10 +44,15 @@ struct PutOptions {
   std::optional<absl::Duration> ttl;
   // Delete the value when this client closes or its process ends.
   bool scoped = false;
+  // How long a scoped value stays after that.
+  absl::Duration linger;
   // Allow Mode::kReadWrite. Nothing synchronises the writers and readers.
   bool is_mutable = false;
   // How long to wait for memory.
   absl::Duration timeout;
+  // The only stream with work that writes the tensors. By default, Put waits
+  // for all the work that the process has queued on their GPUs.
+  std::optional<Stream> stream;
 };
 
 enum class Mode : uint8_t {
@@ -69,11 +74,14 @@ struct GetOptions {
 // The fields are those of StatsResponse, in proto/tensorlend/v1/store.proto.
 struct Stats {
   struct OfDevice {
-    Device device;
+    Device device;  // As the daemon numbers it.
     uint64_t used_bytes = 0;
     uint64_t pooled_bytes = 0;
     uint64_t limit_bytes = 0;
     uint64_t segments = 0;
+    uint64_t quarantined_bytes = 0;
+    std::string kind;
+    std::string uuid;
   };
   struct OfClient {
     std::string name;
@@ -149,9 +157,9 @@ class Client {
   const std::string& address() const;
 
  private:
-  explicit Client(std::unique_ptr<internal::Link> link);
+  explicit Client(std::shared_ptr<internal::Link> link);
 
-  std::unique_ptr<internal::Link> link_;
+  std::shared_ptr<internal::Link> link_;
 };
 
 }  // namespace tensorlend

@@ -41,10 +41,17 @@ class Tensor {
   // The same, but with no way to mark the tensor read-only.
   absl::StatusOr<DLManagedTensor*> ToLegacyDLPack() const;
 
-  // Returns this tensor if it is on `device`, and otherwise a copy there.
+  // Returns this tensor if it is on `device`; an alias, to go from pinned or
+  // NPU memory to the CPU; and otherwise a writable copy there.
   absl::StatusOr<Tensor> To(Device device) const;
   // Returns a private, writable, row-major copy in CPU memory.
   absl::StatusOr<Tensor> Copy() const;
+
+  // By default, dropping a view of GPU memory waits in the background for all
+  // the work that the process has queued on that GPU. Call this, for each
+  // stream that uses the view, once its last use is queued, to wait for only
+  // that. Taking the view's address again restores the default.
+  absl::Status ReleaseAfter(Stream stream) const;
 
   DType dtype() const;
   Device device() const;

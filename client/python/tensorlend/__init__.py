@@ -20,6 +20,7 @@ from tensorlend._errors import (
     TimedOutError,
     UnsupportedTypeError,
 )
+from tensorlend._files import FileAccessError, FileError, MissingFileError
 from tensorlend._names import Device, DType
 from tensorlend._sources import from_dlpack
 from tensorlend._tensor import Tensor
@@ -36,7 +37,10 @@ __all__ = [
     "DisconnectedError",
     "Error",
     "ExportError",
+    "FileAccessError",
+    "FileError",
     "InvalidArgumentError",
+    "MissingFileError",
     "NotFoundError",
     "OutOfMemoryError",
     "Tensor",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from tensorlend import _meta
+from tensorlend import _core, _files, _meta
 from tensorlend._errors import NotFoundError
 from tensorlend._tensor import Tensor
 
@@ -29,11 +30,16 @@ class Bundle(Mapping[str, Tensor]):
         self._ref = ""
         self._meta = ""
 
-    def __getitem__(self, key: str | int) -> Tensor:
+    def __getitem__(self, key: str | SupportsIndex) -> Tensor:
         try:
-            return self._ordered[key] if isinstance(key, int) else self._members[key]
-        except LookupError:
+            return (
+                self._members[key] if isinstance(key, str) else self._ordered[operator.index(key)]
+            )
+        except (LookupError, TypeError):
             raise NotFoundError(f"{self!r} has no member {key!r}.") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
@@ -55,6 +61,17 @@ class Bundle(Mapping[str, Tensor]):
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._ordered)
 
+    def to(self, device: object) -> Bundle:
+        """Returns a bundle of each member's Tensor.to(device)."""
+        moved = Bundle({name: tensor.to(device) for name, tensor in self._members.items()})
+        moved._ref, moved._meta = self._ref, self._meta
+        return moved
+
+    def release_after(self, stream: object) -> None:
+        """Calls each member's Tensor.release_after(stream)."""
+        for tensor in self._ordered:
+            tensor.release_after(stream)
+
     def numpy(self) -> dict[str, npt.NDArray[Any]]:
         """Returns each member's Tensor.numpy()."""
         return {name: tensor.numpy() for name, tensor in self._members.items()}
@@ -73,6 +90,10 @@ class Bundle(Mapping[str, Tensor]):
         """Returns each member's legacy capsule, or what `convert` makes of it, in order."""
         capsules = (tensor.to_dlpack(bool_as_uint8) for tensor in self._ordered)
         return list(capsules if convert is None else map(convert, capsules))
+
+    def save(self, path: _files.Path) -> None:
+        """Writes a .safetensors or .npz file, atomically. Only safetensors keeps the metadata."""
+        _core.save_bundle(self._members, self._meta, _files.encode_path(path))
 
     def __repr__(self) -> str:
         shown = 8

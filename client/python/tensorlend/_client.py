@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Literal, Self, SupportsIndex
 
-from tensorlend import _core, _meta, _sources
+from tensorlend import _core, _files, _meta, _sources
 from tensorlend._bundle import Bundle
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
-from tensorlend._names import device_name, dtype_name
+from tensorlend._names import device_name, dtype_name, stream_address
 from tensorlend._tensor import Tensor
 
 Mode = Literal["r", "c", "r+"]
@@ -79,6 +79,7 @@ class Client:
         scoped: bool = False,
         mutable: bool = False,
         timeout: float | None = 0,
+        stream: object = None,
     ) -> str:
         """Publishes a tensor, or a dict or list of them, and returns the value's ref.
 
@@ -92,12 +93,40 @@ class Client:
             scoped: Delete the value when this client closes or its process ends.
             mutable: Allow get(mode="r+"). Nothing synchronises the writers and readers.
             timeout: How long to wait for memory before raising MemoryError.
+            stream: The only CUDA stream with work that writes the value. By default, put waits
+                for all that the process has queued on its GPU.
         """
         text = _meta.encode(meta)
         target = None if device is None else device_name(device)
-        tensors = _sources.borrow(value, on_copy=self._count_copy)
+        queue = None if stream is None else stream_address(stream)
+        tensors = _sources.borrow(value, on_copy=self._count_copy, stream=queue)
         return self._native.put(
-            tensors, name, target, text, ttl, bool(scoped), bool(mutable), timeout
+            tensors, name, target, text, ttl, bool(scoped), bool(mutable), timeout, queue, 0
+        )
+
+    def put_file(
+        self,
+        path: _files.Path,
+        name: str | None = None,
+        *,
+        device: object = None,
+        meta: Mapping[str, Any] | None = None,
+        ttl: float | EllipsisType | None = ...,
+        scoped: bool = False,
+        mutable: bool = False,
+        timeout: float | None = 0,
+        progress: bool | _files.Progress | None = None,
+    ) -> str:
+        """Reads a safetensors, .npy or .npz file into shared memory, and publishes it as put does.
+
+        Args:
+            path: The file, a sharded model's index, or a folder that has one index or one file.
+            meta: Added to the file's own metadata, and wins over it.
+            progress: Whether to draw a bar on stderr; by default, only if that is a terminal.
+                Or a function to call with the bytes done and the bytes in all.
+        """
+        return _files.put_file(
+            self._native, path, name, device, meta, ttl, scoped, mutable, timeout, progress
         )
 
     def _fetch(

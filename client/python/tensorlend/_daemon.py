@@ -36,7 +36,7 @@ class Daemon:
 
     __module__ = "tensorlend"
 
-    def __init__(self, memory_limit: int | str | None = None) -> None:
+    def __init__(self, flags: list[str]) -> None:
         self._owner = os.getpid()
         self._directory = _socket_directory()
         self._lifeline, theirs = socket.socketpair()
@@ -45,9 +45,8 @@ class Daemon:
             f"--address={self._directory}/tensorlend.sock",
             f"--remove-directory={self._directory}",
             f"--parent-fd={theirs.fileno()}",
+            *flags,
         ]
-        if memory_limit is not None:
-            command.append(f"--memory-limit={memory_limit}")
         try:
             with theirs:
                 # In a session of its own, so that Ctrl-C reaches only its clients.
@@ -120,11 +119,29 @@ class Daemon:
         return f"<tensorlend.Daemon at {self._address}, pid {self.pid}>"
 
 
-def serve(memory_limit: int | str | None = None) -> Daemon:
+def serve(
+    memory_limit: int | str | None = None,
+    *,
+    gpu_memory_limit: int | str | None = None,
+    pinned_memory_limit: int | str | None = None,
+    npu_memory_limit: int | str | None = None,
+    cuda_legacy_ipc: bool = False,
+    npu: str | None = None,
+) -> Daemon:
     """Starts a private daemon, and sets $TENSORLEND_ADDRESS for this process and its children.
 
     Args:
         memory_limit: Bytes, or a size such as "2GiB". By default, half of the machine's memory
             or the cgroup's.
+
+    The other arguments are the flags of `tensorlend serve` with the same names.
     """
-    return Daemon(memory_limit)
+    values = {
+        "memory-limit": memory_limit,
+        "gpu-memory-limit": gpu_memory_limit,
+        "pinned-memory-limit": pinned_memory_limit,
+        "npu-memory-limit": npu_memory_limit,
+        "cuda-legacy-ipc": cuda_legacy_ipc or None,
+        "npu": npu,
+    }
+    return Daemon([f"--{flag}={value}" for flag, value in values.items() if value is not None])

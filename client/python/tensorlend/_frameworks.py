@@ -48,7 +48,7 @@ def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
     if _needs_ml_dtypes(name):
         return to_numpy(tensor._unsigned()).view(_ml_dtype(name))
     try:
-        return np.asarray(memoryview(tensor))
+        return np.asarray(memoryview(tensor._buffer()))
     except BufferError as error:
         raise InvalidArgumentError(f"NumPy cannot view {tensor!r}: {error}") from None
 
@@ -84,9 +84,31 @@ def to_array(tensor: Tensor, dtype: npt.DTypeLike | None, copy: bool | None) -> 
     return array
 
 
+def _unpinned(tensor: Tensor) -> Tensor:
+    """Frameworks know pinned memory by its address, and not all take DLPack's name for it."""
+    return tensor._to("cpu") if tensor._device == "cuda_host" else tensor
+
+
+def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
+    import numpy as np
+
+    if not tensor._device.startswith("cuda:") or _needs_ml_dtypes(tensor._dtype):
+        raise AttributeError(f"{tensor!r} has no __cuda_array_interface__.")
+    tensor._await_producers()
+    return {
+        "version": 3,
+        "shape": tensor.shape,
+        "typestr": np.dtype(tensor._dtype).str,
+        "strides": tuple(tensor._byte_strides) or None,
+        "data": (tensor.data_ptr(), tensor.readonly),
+        "stream": None,  # The data is finished.
+    }
+
+
 def to_torch(tensor: Tensor) -> torch.Tensor:
     import torch
 
+    tensor = _unpinned(tensor)
     if tensor._dtype not in _PACKED:
         return torch.from_dlpack(tensor)
     shape = tensor.shape
@@ -102,7 +124,8 @@ def to_ortvalue(tensor: Tensor) -> onnxruntime.OrtValue:
     import onnxruntime
     from onnxruntime.capi._pybind_state import OrtValue
 
-    if tensor.nbytes == 0 and not _needs_ml_dtypes(tensor._dtype):
+    tensor = _unpinned(tensor)
+    if tensor.nbytes == 0 and tensor._device == "cpu" and not _needs_ml_dtypes(tensor._dtype):
         # Some releases reject the strides of an empty tensor.
         return onnxruntime.OrtValue.ortvalue_from_numpy(to_numpy(tensor))
     try:

@@ -1,8 +1,9 @@
-"""Dtypes and devices: strings that also compare equal to NumPy's and torch's objects."""
+"""Dtypes, devices and streams, however a framework spells them."""
 
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from tensorlend._errors import UnsupportedTypeError
 
@@ -35,8 +36,20 @@ def device_name(device: object) -> str:
     )
 
 
+def stream_address(stream: Any) -> int:
+    """Returns the address of a CUDA stream: an int, or a torch, CuPy or cuda.core stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        address = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        address = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(address, int) or not 0 <= address < 1 << 64:
+        raise UnsupportedTypeError(f"{stream!r} is not a CUDA stream, or the address of one.")
+    return address
+
+
 class DType(str):
-    """An element type's name, such as "float32"."""
+    """An element type's name, such as "float32". Also equal to NumPy's and torch's."""
 
     __slots__ = ()
     __hash__ = str.__hash__

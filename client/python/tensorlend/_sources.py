@@ -15,6 +15,7 @@ from tensorlend._tensor import Tensor
 OnCopy = Callable[[int], None]
 
 _DLPACK_VERSION = (1, 3)
+_DLPACK_CUDA = 2
 
 
 def _is_from(source: object, package: str, name: str) -> bool:
@@ -72,12 +73,15 @@ def _exportable(tensor: Any, on_copy: OnCopy | None) -> Any:
     return tensor.resolve_conj().resolve_neg()
 
 
-def _from_exporter(source: Any, is_bool: bool) -> Tensor:
+def _from_exporter(source: Any, is_bool: bool, stream: int | None = None) -> Tensor:
+    options = {}
+    if stream is not None and source.__dlpack_device__()[0] == _DLPACK_CUDA:
+        options["stream"] = stream or 1  # DLPack's name for the legacy default stream.
     try:
         try:
-            capsule = source.__dlpack__(max_version=_DLPACK_VERSION)
+            capsule = source.__dlpack__(max_version=_DLPACK_VERSION, **options)
         except TypeError:
-            capsule = source.__dlpack__()
+            capsule = source.__dlpack__(**options)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgumentError(
             f"The {type(source).__name__} cannot be exported through DLPack: {error}"
@@ -85,11 +89,11 @@ def _from_exporter(source: Any, is_bool: bool) -> Tensor:
     return _core.from_capsule(capsule, is_bool, None)
 
 
-def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None) -> Tensor:
+def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None, stream: int | None) -> Tensor:
     if type(source).__name__ == "PyCapsule":
         return _core.from_capsule(source, is_bool, None)
     if is_bool:
-        return _from_exporter(_borrow(source, False, on_copy), is_bool)
+        return _from_exporter(_borrow(source, False, on_copy, stream), is_bool)
     if isinstance(source, Tensor):
         return source
     if _is_instance(source, "numpy", "ndarray"):
@@ -97,11 +101,11 @@ def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None) -> Tensor:
     if _is_instance(source, "numpy", "generic"):
         return _from_numpy(sys.modules["numpy"].asarray(source))
     if _is_instance(source, "torch", "Tensor"):
-        return _from_exporter(_exportable(source, on_copy), False)
+        return _from_exporter(_exportable(source, on_copy), False, stream)
     if _is_from(source, "onnxruntime", "OrtValue"):
         return _from_ortvalue(source)
     if hasattr(source, "__dlpack__"):
-        return _from_exporter(source, False)
+        return _from_exporter(source, False, stream)
     tensor = _core.from_buffer(source)
     if tensor is None:
         raise UnsupportedTypeError(
@@ -113,21 +117,24 @@ def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None) -> Tensor:
 
 
 def borrow(
-    source: Any, is_bool: bool = False, on_copy: OnCopy | None = None
+    source: Any, is_bool: bool = False, on_copy: OnCopy | None = None, stream: int | None = None
 ) -> Tensor | dict[str, Tensor]:
-    """Borrows one tensor, or the members of a collection. Copies only if given `on_copy`."""
+    """Borrows one tensor, or the members of a collection. Copies only if given `on_copy`.
+
+    A GPU tensor's framework is asked to make it safe on `stream`.
+    """
     if isinstance(source, Mapping):
         items = list(source.items())
     elif isinstance(source, list | tuple) or _is_from(source, "onnxruntime", "OrtValueVector"):
         items = [(str(i), source[i]) for i in range(len(source))]
     else:
-        return _borrow(source, is_bool, on_copy)
+        return _borrow(source, is_bool, on_copy, stream)
     members = {}
     for name, member in items:
         if not isinstance(name, str):
             raise UnsupportedTypeError(f"A member's name must be a str, and {name!r} is not.")
         try:
-            members[name] = _borrow(member, is_bool, on_copy)
+            members[name] = _borrow(member, is_bool, on_copy, stream)
         except Error as error:
             raise type(error)(f"Member {name!r}: {error}") from error.__cause__
     return members

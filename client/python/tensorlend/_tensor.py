@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorlend import _core, _frameworks, _meta
+from tensorlend import _core, _files, _frameworks, _meta
 from tensorlend._errors import ExportError, InvalidArgumentError, UnsupportedTypeError
-from tensorlend._names import Device, DType, device_name
+from tensorlend._names import Device, DType, device_name, stream_address
 
 if TYPE_CHECKING:
     import numpy.typing as npt
     import onnxruntime
     import torch
+
+
+# DLPack's numbers.
+_CPU = (1, 0)
+_CUDA = 2
+_NO_STREAM = -1
 
 
 class Tensor(_core.Tensor):
@@ -46,9 +52,20 @@ class Tensor(_core.Tensor):
         return _meta.decode(self._meta)
 
     def to(self, device: object) -> Tensor:
-        """Returns this tensor if it is on `device`, and otherwise a counted copy there."""
+        """Returns this tensor if it is on `device`, and otherwise a counted, writable copy there.
+
+        Going from pinned or NPU memory to the CPU gives a view of the same bytes.
+        """
         name = device_name(device)
         return self if self.device == name else self._to(name)
+
+    def release_after(self, stream: object) -> None:
+        """Says that the last use of this view of GPU memory is queued on `stream`.
+
+        Dropping the view then waits for that work alone, and not for all that the process has
+        queued. Call it for each stream that uses the view. Exporting again undoes it.
+        """
+        self._release_after(stream_address(stream))
 
     def numpy(self) -> npt.NDArray[Any]:
         """Returns an array over the same bytes. bfloat16 and float8 need ml_dtypes."""
@@ -65,6 +82,10 @@ class Tensor(_core.Tensor):
         """Returns an OrtValue over the same bytes."""
         return _frameworks.to_ortvalue(self)
 
+    def save(self, path: _files.Path) -> None:
+        """Writes a .npy file, atomically."""
+        _core.save_tensor(self, _files.encode_path(path))
+
     def to_dlpack(self, bool_as_uint8: bool = False) -> Any:
         """Returns a legacy DLPack capsule, the kind that every consumer of raw capsules takes."""
         tensor = self._unsigned() if bool_as_uint8 and self._dtype == "bool" else self
@@ -79,18 +100,41 @@ class Tensor(_core.Tensor):
         copy: bool | None = None,
     ) -> Any:
         """Exports the tensor as the Python array API specifies."""
-        if stream is not None:
-            raise ExportError(f"A tensor on {self._device} takes stream=None, not {stream!r}.")
-        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise ExportError(
-                f"The tensor is on {self._device}, and cannot be exported to DLPack device "
-                f"{tuple(dl_device)}."
-            )
+        if self.__dlpack_device__()[0] != _CUDA:
+            if stream is not None:
+                raise ExportError(f"A tensor on {self._device} takes stream=None, not {stream!r}.")
+        elif stream is not None and (not isinstance(stream, int) or stream == 0 or stream < -1):
+            raise ExportError(f"{stream!r} is not a stream; the legacy default stream is 1.")
         versioned = max_version is not None and max_version[0] >= 1
         try:
-            return (self._copy() if copy else self)._capsule(versioned, bool(copy))
+            tensor, copied = self._for_export(dl_device, copy)
+            if stream != _NO_STREAM and not copied:
+                # Published data is finished, which is safe on any stream. Make the rest so too.
+                tensor._await_producers()
+            return tensor._capsule(versioned, copied)
         except InvalidArgumentError as error:
             raise ExportError(str(error)) from None
+
+    def _for_export(
+        self, dl_device: tuple[int, int] | None, copy: bool | None
+    ) -> tuple[Tensor, bool]:
+        """Returns what to export, and whether that is a copy."""
+        tensor = self
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            on_gpu = self.__dlpack_device__()[0] == _CUDA
+            if tuple(dl_device) != _CPU or (on_gpu and copy is False):
+                raise ExportError(
+                    f"The tensor is on {self._device}, and cannot be exported to DLPack device "
+                    f"{tuple(dl_device)}" + (" without a copy." if copy is False else ".")
+                )
+            tensor = self._to("cpu")
+            if on_gpu:
+                return tensor, True
+        return (tensor._copy(), True) if copy else (tensor, False)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return _frameworks.cuda_array_interface(self)
 
     def __array__(
         self, dtype: npt.DTypeLike | None = None, copy: bool | None = None

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 from tensorlend._bundle import Bundle
 from tensorlend._client import Client, Mode
 from tensorlend._tensor import Tensor
+
+_Ticket = tuple[str, Mode]
+
+# How long a ticket outlives its sender, in seconds.
+_LINGER = 600
 
 # By address; "" is the default socket.
 _clients: dict[str, Client] = {}
@@ -23,28 +29,58 @@ def forget(address: str) -> None:
     _clients.pop(address, None)
 
 
-def _redeem(address: str, ticket: str, mode: Mode, ref: str) -> Tensor | Bundle:
-    value: Tensor | Bundle = _client(address).take(ticket, mode=mode)
-    # The ticket is spent, so the value goes by the ref that it had for the sender.
-    if isinstance(value, Tensor):
-        return value._with_ref(ref)
-    value._ref = ref
-    return value
+def _mode(tensor: Tensor) -> tuple[bool, Mode]:
+    """Returns whether a tensor is part of a mutable value, and how its receiver may use it."""
+    return tensor._mutable, "r+" if tensor._mutable and not tensor.readonly else "r"
 
 
-def _reduce(
-    value: Tensor | Bundle,
-) -> tuple[Callable[..., Tensor | Bundle], tuple[str, str, Mode, str]]:
-    tensors = [value] if isinstance(value, Tensor) else list(value.values())
-    shared = [tensor for tensor in tensors if tensor._address]
-    address = shared[0]._address if shared else None
-    client = _client(address or os.environ.get("TENSORLEND_ADDRESS", ""))
-    mutable = any(tensor._mutable for tensor in shared)
-    mode: Mode = "r+" if mutable and not any(tensor.readonly for tensor in shared) else "r"
-    ticket = client.put(value, meta=value.meta or None, mutable=mutable)
-    return _redeem, (client.address, ticket, mode, value._ref)
+def _send(client: Client, value: Tensor | dict[str, Tensor], meta: str) -> _Ticket:
+    """Publishes tensors that have the same mode."""
+    first = value if isinstance(value, Tensor) else next(iter(value.values()))
+    mutable, mode = _mode(first)
+    before = client.copied_bytes
+    # A message may wait in a pipe for any time, so a ticket lasts as long as its sender.
+    ref = client._native.put(value, None, None, meta, None, True, mutable, 0, None, _LINGER)
+    first._count_copy(client.copied_bytes - before)
+    return ref, mode
+
+
+def _redeem_tensor(address: str, ticket: _Ticket, ref: str) -> Tensor:
+    tensor: Tensor = _client(address).take(ticket[0], mode=ticket[1])
+    # The ticket is spent, so the tensor goes by the ref that it had for the sender.
+    return tensor._with_ref(ref)
+
+
+def _redeem_bundle(
+    address: str, tickets: list[_Ticket], names: list[str], ref: str, meta: str
+) -> Bundle:
+    members: dict[str, Tensor] = {}
+    for ticket, mode in tickets:
+        members |= _client(address).take(ticket, mode=mode)
+    bundle = Bundle({name: members[name] for name in names})
+    bundle._ref, bundle._meta = ref, meta
+    return bundle
+
+
+def _address_for(tensors: Iterable[Tensor]) -> str:
+    known = (tensor._address for tensor in tensors if tensor._address)
+    return next(known, os.environ.get("TENSORLEND_ADDRESS", ""))
+
+
+def _reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
+    client = _client(_address_for([tensor]))
+    return _redeem_tensor, (client.address, _send(client, tensor, tensor._meta), tensor._ref)
+
+
+def _reduce_bundle(bundle: Bundle) -> tuple[Any, ...]:
+    groups: dict[tuple[bool, Mode], dict[str, Tensor]] = {}
+    for name, tensor in bundle.items():
+        groups.setdefault(_mode(tensor), {})[name] = tensor
+    address = _client(_address_for(bundle.values())).address if groups else ""
+    tickets = [_send(_client(address), group, "") for group in groups.values()]
+    return _redeem_bundle, (address, tickets, list(bundle), bundle._ref, bundle._meta)
 
 
 def register() -> None:
-    ForkingPickler.register(Tensor, _reduce)
-    ForkingPickler.register(Bundle, _reduce)
+    ForkingPickler.register(Tensor, _reduce_tensor)
+    ForkingPickler.register(Bundle, _reduce_bundle)

@@ -26,6 +26,9 @@ struct Device {
   friend auto operator<=>(const Device&, const Device&) = default;
 };
 
+// A cudaStream_t or CUstream. Null is the legacy default stream.
+using Stream = void*;
+
 // "cpu", "cuda:0", "cuda_host" or "npu:0".
 std::string DeviceName(Device device);
 DLDevice DeviceToDLPack(Device device);

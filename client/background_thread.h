@@ -1,0 +1,36 @@
+#ifndef TENSORLEND_CLIENT_BACKGROUND_THREAD_H_
+#define TENSORLEND_CLIENT_BACKGROUND_THREAD_H_
+
+#include <pthread.h>
+
+#include <csignal>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+namespace tensorlend::internal {
+
+// Runs `body` on a detached thread that receives none of the application's
+// signals. Returns false if no thread can be started.
+template <typename Body>
+bool StartBackgroundThread(Body body) {
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  bool started = true;
+  try {
+    std::thread([body = std::move(body)]() mutable {
+      pthread_setname_np(pthread_self(), "tensorlend");
+      body();
+    }).detach();
+  } catch (const std::system_error&) {
+    started = false;
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  return started;
+}
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_BACKGROUND_THREAD_H_

@@ -1,0 +1,123 @@
+#include "client/reaper.h"
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "client/background_thread.h"
+#include "client/wire.h"
+#include "common/fork_generation.h"
+#include "common/status.h"
+
+namespace tensorlend::internal {
+namespace {
+
+struct Entry {
+  Fence fence;
+  absl::AnyInvocable<void()> task;
+};
+
+struct Reaper {
+  void Run();
+  void RunBatch(std::vector<Entry> batch);
+
+  const int generation = ForkGeneration();
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::vector<Entry> queue;
+  uint64_t added = 0;
+  uint64_t finished = 0;
+  bool started = false;
+  std::vector<Entry> stuck;  // Belongs to the thread.
+};
+
+// A forked child gets a new one, as the old one's thread and lock are lost.
+Reaper& TheReaper() {
+  static std::atomic<Reaper*> current = nullptr;
+  Reaper* reaper = current;
+  if (reaper != nullptr && reaper->generation == ForkGeneration()) {
+    return *reaper;
+  }
+  auto fresh = std::make_unique<Reaper>();
+  return current.compare_exchange_strong(reaper, fresh.get()) ? *fresh.release()
+                                                              : *reaper;
+}
+
+bool WaitOutCaptures(Device device) {
+  absl::Status status;
+  while (IsAborted(status = WaitForDevice(device))) {
+    absl::SleepFor(absl::Milliseconds(10));
+  }
+  return status.ok();
+}
+
+void Reaper::RunBatch(std::vector<Entry> batch) {
+  // One wait for a device covers everything that was dropped before it began.
+  std::map<Device, bool> idle;
+  for (Entry& queued : batch) {
+    Entry entry = std::move(queued);
+    bool passed = true;
+    if (const std::optional<Device> device = entry.fence.device) {
+      if (!idle.contains(*device)) idle[*device] = WaitOutCaptures(*device);
+      passed = idle[*device];
+    }
+    for (const auto& mark : entry.fence.marks) passed &= mark->Wait().ok();
+    if (passed) {
+      entry.task();
+    } else {
+      stuck.push_back(std::move(entry));
+    }
+  }
+}
+
+void Reaper::Run() {
+  std::unique_lock lock(mutex);
+  while (true) {
+    changed.wait(lock, [this] { return !queue.empty(); });
+    std::vector<Entry> batch = std::exchange(queue, {});
+    const uint64_t through = added;
+    lock.unlock();
+    RunBatch(std::move(batch));
+    lock.lock();
+    finished = through;
+    changed.notify_all();
+  }
+}
+
+}  // namespace
+
+void Reap(Fence fence, absl::AnyInvocable<void()> task) {
+  Reaper& reaper = TheReaper();
+  const std::scoped_lock lock(reaper.mutex);
+  reaper.queue.push_back({std::move(fence), std::move(task)});
+  ++reaper.added;
+  reaper.started =
+      reaper.started || StartBackgroundThread([&reaper] { reaper.Run(); });
+  reaper.changed.notify_all();
+}
+
+bool ReaperIsBusy() {
+  Reaper& reaper = TheReaper();
+  const std::scoped_lock lock(reaper.mutex);
+  return reaper.finished < reaper.added;
+}
+
+absl::Status DrainReaper(const Patience& patience) {
+  Reaper& reaper = TheReaper();
+  std::unique_lock lock(reaper.mutex);
+  const uint64_t through = reaper.added;
+  while (!reaper.changed.wait_for(lock, std::chrono::milliseconds(100), [&] {
+    return reaper.finished >= through || Now() > patience.deadline;
+  })) {
+    lock.unlock();
+    if (patience.check != nullptr) TL_RETURN_IF_ERROR((*patience.check)());
+    lock.lock();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tensorlend::internal

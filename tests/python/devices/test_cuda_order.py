@@ -1,0 +1,154 @@
+"""Only finished data is published, and a block is reused only after its readers' work."""
+
+import numpy as np
+import pytest
+from cuda_driver import read
+from support import Peer, wait_for_stats
+
+import tensorlend as tl
+
+COUNT = 1024
+
+# Queues a slow read of each frame on a stream of its own, and drops the view at once.
+READER = f"""
+    from cuda_driver import Cuda
+    cuda, c, rounds = Cuda(), tl.connect(), int(sys.argv[1])
+    stream, log = cuda.stream(), cuda.allocate(rounds * {COUNT} * 4)
+    say("ready")
+    for i in range(rounds):
+        frame = c.take(f"frame {{i}}", timeout=60)
+        cuda.work(0.2 if i < 2 else 0.002, stream)
+        cuda.copy(log + i * frame.nbytes, frame.data_ptr(), frame.nbytes, stream)
+        if sys.argv[2] == "True":
+            frame.release_after(stream)
+        del frame
+    cuda.wait(stream)
+    seen = cuda.download(log, rounds * {COUNT}).reshape(rounds, -1)
+    say((seen != np.arange(rounds)[:, None]).any(axis=1).sum(), "wrong")
+    """
+
+
+@pytest.mark.parametrize("named_streams", [False, True])
+def test_every_frame_matches_with_slow_work_on_both_sides(cuda, client, named_streams):
+    rounds, stream = 1000, cuda.stream()
+    with Peer(READER, rounds, named_streams) as reader:
+        assert reader.hear() == "ready"
+        for i in range(rounds):
+            buffer = client.empty(COUNT, "int32", "cuda:0")
+            cuda.work(0.2 if i == 0 else 0.0005, stream)
+            cuda.fill(buffer.data_ptr(), i, COUNT, stream)
+            client.put(buffer, f"frame {i}", stream=stream if named_streams else None)
+        assert reader.hear() == "0 wrong"
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_private_tensor_is_copied_after_its_producers_work(cuda, client, named):
+    source, stream = cuda.upload(np.zeros(COUNT, np.int32)), cuda.stream()
+    client.empty(1, device="cuda:0")  # So that the put below has nothing slow to do.
+    cuda.work(0.2, stream)
+    cuda.fill(source.address, 5, COUNT, stream)
+    ref = client.put(source, stream=stream if named else None)
+    assert (client.get(ref, device="cpu").numpy() == 5).all()
+    assert source.streams == [stream if named else None]
+
+
+def test_pinned_memory_is_published_after_the_copy_that_fills_it(cuda, client):
+    source, stream = cuda.upload(np.full(COUNT, 3, np.int32)), cuda.stream()
+    buffer = client.empty(COUNT, "int32", "cuda_host")
+    cuda.work(0.2, stream)
+    cuda.copy_to_host(buffer.data_ptr(), source.address, buffer.nbytes, stream)
+    assert (client.get(client.put(buffer), device="cpu").numpy() == 3).all()
+
+
+def test_dropping_a_view_does_not_wait_but_its_block_does(cuda, client):
+    view = client.take(client.put(np.ones(COUNT, np.int32), device="cuda:0"))
+    stream, log = cuda.stream(), cuda.allocate(view.nbytes)
+    with cuda.blocked(stream):
+        cuda.copy(log, view.data_ptr(), view.nbytes, stream)
+        del view
+        assert client.stats()["leases"] == 1
+    wait_for_stats(client, leases=0, used_bytes=0)
+    assert (cuda.download(log, COUNT) == 1).all()
+
+
+def test_naming_streams_waits_for_nothing_else(fake_cuda, client):
+    cuda = fake_cuda
+    mine, unrelated = cuda.stream(), cuda.stream()
+    waits = cuda.count("cuCtxSynchronize")
+    with cuda.blocked(unrelated):
+        buffer = client.empty(COUNT, "int32", "cuda:0")
+        cuda.fill(buffer.data_ptr(), 4, COUNT, mine)
+        view = client.take(client.put(buffer, stream=mine))
+        view.__dlpack__(stream=mine)
+        assert (cuda.download(view.data_ptr(), COUNT) == 4).all()
+        view.release_after(mine)
+        del buffer, view
+        wait_for_stats(client, leases=0)
+    assert cuda.count("cuCtxSynchronize") == waits
+
+
+def test_naming_streams_leaves_a_graph_capture_intact(cuda, client):
+    captured, mine = cuda.stream(), cuda.stream()
+    source = cuda.upload(np.ones(COUNT, np.int32))
+    client.delete(client.put(source, stream=mine))  # Maps the segment.
+    with cuda.capturing(captured):
+        view = client.take(client.put(source, stream=mine))
+        view.data_ptr()
+        view.release_after(mine)
+        del view
+        wait_for_stats(client, leases=0)
+
+
+def test_exporting_again_undoes_release_after(cuda, client):
+    view = client.take(client.put(np.ones(1), device="cuda:0"))
+    idle, busy = cuda.stream(), cuda.stream()
+    sentinel = client.take(client.put(np.ones(1), device="cuda:0"))
+    view.release_after(idle)
+    view.to_dlpack()
+    sentinel.release_after(idle)
+    with cuda.blocked(busy):
+        del sentinel, view
+        wait_for_stats(client, leases=1)
+        assert client.stats()["leases"] == 1
+    wait_for_stats(client, leases=0)
+
+
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_dlpack_makes_unfinished_data_safe_on_the_consumers_stream(cuda, client, borrowed):
+    if borrowed:
+        tensor = tl.from_dlpack(cuda.upload(np.zeros(COUNT, np.int32)))
+    else:
+        tensor = client.empty(COUNT, "int32", "cuda:0")
+    producer, consumer = cuda.stream(), cuda.stream()
+    with cuda.blocked(producer):
+        cuda.work(0.1, producer)
+        cuda.fill(tensor.data_ptr(), 6, COUNT, producer)
+        tensor.__dlpack__(stream=-1)  # Would never return if it waited.
+    tensor.__dlpack__(stream=consumer)
+    assert (cuda.download(tensor.data_ptr(), COUNT) == 6).all()
+
+
+def test_a_killed_readers_block_is_not_reused_until_its_segment_drains(client):
+    def usage():
+        return client.stats()["devices"]["cuda:0"]
+
+    client.put(np.ones(COUNT), "victim", device="cuda:0")
+    neighbour = client.take(client.put(np.ones(COUNT), device="cuda:0"))
+    with Peer('view = tl.connect().take("victim"); say("holding"); input()') as peer:
+        assert peer.hear() == "holding"
+    wait_for_stats(client, used_bytes=neighbour.nbytes)
+    assert usage()["quarantined_bytes"] == usage()["pooled_bytes"] - neighbour.nbytes
+    fresh = client.empty(COUNT, "float64", "cuda:0")
+    assert usage()["segments"] == 2
+    assert (read(neighbour) == 1).all()
+    del neighbour
+    wait_for_stats(client, used_bytes=fresh.nbytes)
+    assert (usage()["segments"], usage()["quarantined_bytes"]) == (1, 0)
+
+
+def test_a_clean_end_quarantines_nothing(client, daemon):
+    client.put(np.ones(1), "neighbour", device="cuda:0")
+    with tl.connect(daemon.address) as reader:
+        reader.take(client.put(np.ones(1), device="cuda:0")).data_ptr()
+    wait_for_stats(client, used_bytes=256)
+    assert client.stats()["devices"]["cuda:0"]["quarantined_bytes"] == 0
