@@ -12,12 +12,19 @@ import sys
 import daemon_rows
 import get_rows
 import gpu_rows
+import model_rows
 import put_rows
 import report
 
 # A group is a module with METHOD, which says how it measures, and MEASUREMENTS, which maps each
 # name to a function that takes `quick` and yields report.Row.
-_GROUPS = {"`get`": get_rows, "`put`": put_rows, "The daemon": daemon_rows, "GPU": gpu_rows}
+_GROUPS = {
+    "`get`": get_rows,
+    "`put`": put_rows,
+    "Models": model_rows,
+    "The daemon": daemon_rows,
+    "GPU": gpu_rows,
+}
 
 _METHOD = (
     "Times are real times, and medians of samples taken after a warm-up. Our samples and the "

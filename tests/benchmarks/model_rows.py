@@ -1,0 +1,36 @@
+"""Rows for sessions over shared weights, and for running a model in the daemon."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from functools import partial
+
+from report import Row
+
+METHOD = (
+    "The models have random float32 weights in an external data file, which is in the page cache. "
+    "The transformer is a stack of layers of BERT-large's shape. Workers start and run "
+    "one at a time, each with default options except that its threads stop spinning after a run. "
+    "Start time is from after the imports, and includes connecting. Private memory is the largest "
+    "growth in a worker's anonymous memory, from before its session to after both sizes of input. "
+    "PSS is summed over the workers and, for ours, the daemon. For `run`, the input is already "
+    "shared and the result is dropped unread. The model's own time is that of a session in the "
+    "client with its input and output bound beforehand, on the runtime that the daemon is given "
+    "too. `Shape` takes the same time for any input; `BitwiseNot` writes as much as it reads, so "
+    "its own time at 64 MiB varies by more than the target allows. Each uses one thread. "
+    "Round trips and pinning are as for `get`."
+)
+
+
+def _measure(module: str, function: str, quick: bool) -> Iterator[Row]:
+    # Imported late, so that the other groups run on a machine without onnx, onnxruntime or grpc.
+    yield from getattr(importlib.import_module(module), function)(quick)
+
+
+MEASUREMENTS = {
+    "model/workers": partial(_measure, "model_sessions", "workers"),
+    "model/session": partial(_measure, "model_sessions", "run_times"),
+    "model/run": partial(_measure, "model_calls", "overhead"),
+    "model/grpc": partial(_measure, "model_calls", "against_grpc"),
+}
