@@ -5,9 +5,10 @@ add_library(tensorlend::client ALIAS tensorlend_client)
 target_include_directories(tensorlend_client PUBLIC include)
 target_link_libraries(tensorlend_client PUBLIC tensorlend_common)
 
-add_library(tensorlend_ort STATIC ort.cc)
+add_library(tensorlend_ort STATIC ort.cc models/models.cc models/run_session.cc)
 add_library(tensorlend::ort ALIAS tensorlend_ort)
-target_link_libraries(tensorlend_ort PUBLIC tensorlend_client tensorlend_common_ort)
+target_link_libraries(tensorlend_ort PUBLIC tensorlend_client tensorlend_common_ort
+  PRIVATE absl::synchronization)
 
 add_subdirectory(files)
 

@@ -97,6 +97,34 @@ absl::StatusOr<Value> Client::Take(std::string_view key,
   return internal::Fetch(*link_, key, options, /*take=*/true);
 }
 
+absl::StatusOr<Bundle> Client::Run(std::string_view model, const Value& inputs,
+                                   const RunOptions& options) {
+  TL_RETURN_IF_ERROR(internal::CheckKey(model));
+  TL_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  v1::ClientFrame frame;
+  v1::RunRequest& request = *frame.mutable_run();
+  request.set_model(model);
+  request.set_timeout(absl::ToDoubleSeconds(options.timeout));
+  for (const std::string& name : options.outputs) {
+    TL_RETURN_IF_ERROR(internal::CheckLabel("output name", name));
+    request.add_outputs(name);
+  }
+  if (options.device.has_value()) {
+    TL_RETURN_IF_ERROR(internal::CheckVisible(*options.device));
+    internal::WriteDevice(*options.device, *request.mutable_device());
+  }
+  TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
+  TL_ASSIGN_OR_RETURN(
+      internal::Reply reply,
+      internal::SubmitRun(*link_, connection, inputs, options.timeout, frame));
+  v1::RunResponse& response = *reply.frame.mutable_run();
+  link_->origin()->copied_bytes += response.copied_bytes();
+  return Expect<Bundle>(
+      internal::OpenValue(*link_, connection, *response.mutable_outputs(),
+                          {.device = options.device}),
+      model);
+}
+
 absl::Status Client::Delete(std::string_view key) {
   TL_RETURN_IF_ERROR(internal::CheckKey(key));
   v1::ClientFrame request;
@@ -131,7 +159,8 @@ absl::StatusOr<Stats> Client::GetStats() {
   const v1::StatsResponse& response = reply.frame.stats();
   Stats stats = {.values = response.values(),
                  .leases = response.leases(),
-                 .waiters = response.waiters()};
+                 .waiters = response.waiters(),
+                 .runs = response.runs()};
   for (const auto& of : response.devices()) {
     // Not by UUID: that would load the driver, and may be a GPU that is hidden
     // here.

@@ -84,6 +84,12 @@ Connection::~Connection() {
   AllConnections().erase(this);
 }
 
+void Connection::SendAllReleases() {
+  const auto lock = ForkLock();
+  for (Connection* connection : AllConnections())
+    connection->wire_->SendReleases();
+}
+
 std::vector<std::shared_ptr<Connection>> Connection::Siblings() {
   std::vector<std::shared_ptr<Connection>> siblings;
   const auto lock = ForkLock();

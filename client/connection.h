@@ -31,6 +31,9 @@ class Connection final : public std::enable_shared_from_this<Connection>,
   absl::Status Greet(const std::string& client_name, Patience patience);
   bool greeted() const { return session_ != 0; }
 
+  // Sends every connection's queued releases, as far as that needs no waiting.
+  static void SendAllReleases();
+
   // This process's other connections to the same daemon.
   std::vector<std::shared_ptr<Connection>> Siblings();
 

@@ -13,12 +13,19 @@
 namespace tensorlend::internal {
 namespace {
 
-// Every mapped lease, by its read-only address. Two blocks that are both held
-// never overlap. Guarded by ForkLock().
-absl::btree_set<std::pair<const std::byte*, Lease*>>& ByAddress() {
-  static absl::NoDestructor<
-      absl::btree_set<std::pair<const std::byte*, Lease*>>>
-      leases;
+// Leases by address. Two blocks that are both held never overlap. Guarded by
+// ForkLock().
+using Index = absl::btree_set<std::pair<const std::byte*, Lease*>>;
+
+// Every mapped lease, by its read-only address.
+Index& ByAddress() {
+  static absl::NoDestructor<Index> leases;
+  return *leases;
+}
+
+// Those that can write pinned memory, by their writable address.
+Index& PinnedBuffers() {
+  static absl::NoDestructor<Index> leases;
   return *leases;
 }
 
@@ -44,6 +51,8 @@ Lease::~Lease() {
   {
     const auto lock = ForkLock();
     ByAddress().erase({data(Access::kRead), this});
+    if (writable_ != nullptr)
+      PinnedBuffers().erase({data(Access::kReadWrite), this});
   }
   in_use()->EndUse().IgnoreError();
   const bool inherited = fork_generation_ != ForkGeneration();
@@ -76,9 +85,13 @@ absl::Status Lease::Map(Access access, Device as, const Patience& patience) {
   }
   TL_ASSIGN_OR_RETURN(readable_, segment->Map(Access::kRead));
   TL_RETURN_IF_ERROR(in_use()->BeginUse(as));
+  used_as_ = as;
   segment_ = std::move(segment);
   const auto lock = ForkLock();
   ByAddress().emplace(data(Access::kRead), this);
+  if (writable_ != nullptr && device().type == DeviceType::kCudaHost) {
+    PinnedBuffers().emplace(data(Access::kReadWrite), this);
+  }
   return absl::OkStatus();
 }
 
@@ -96,12 +109,25 @@ absl::Status Lease::ReleaseAfter(Stream stream) {
 }
 
 absl::Status Lease::Flush() {
+  if (used_as_.type == DeviceType::kCudaHost &&
+      fork_generation_ == ForkGeneration()) {
+    return readable_->BeginUse(used_as_);
+  }
   TL_RETURN_IF_ERROR(in_use()->EndUse());
   return in_use()->BeginUse(Device{});
 }
 
 std::byte* Lease::data(Access access) const {
   return (access == Access::kRead ? readable_ : writable_)->data() + offset_;
+}
+
+bool Lease::IsPinnedBuffer(const std::byte* data) {
+  if (data == nullptr) return false;
+  const auto lock = ForkLock();
+  auto next = PinnedBuffers().lower_bound({data + 1, nullptr});
+  if (next == PinnedBuffers().begin()) return false;
+  const auto [begin, lease] = *--next;
+  return data < begin + lease->size_;
 }
 
 std::shared_ptr<Lease> Lease::Covering(const std::byte* data, uint64_t size) {

@@ -37,6 +37,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // Returns a lease whose read-only mapping has all of the range, or null.
   static std::shared_ptr<Lease> Covering(const std::byte* data, uint64_t size);
 
+  // Whether `data` is in the writable mapping of a held cuda_host block.
+  static bool IsPinnedBuffer(const std::byte* data);
+
   // Maps the block read-only and, for kReadWrite, writable too, for use as
   // memory of the device `as`. The methods below need that.
   absl::Status Map(Access access, Device as, const Patience& patience);
@@ -52,7 +55,8 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // with the work that earlier calls named.
   absl::Status ReleaseAfter(Stream stream);
 
-  // Makes the CPU's writes visible to the device.
+  // Readies the block to be published: the CPU's writes become visible to the
+  // device, and a pinned buffer stays pinned at its read-only address.
   absl::Status Flush();
 
   // The block's first byte, in a mapping that Map has made.
@@ -78,6 +82,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   std::atomic<State> state_;
   std::atomic<Use> use_ = Use::kNone;
   int fork_generation_;
+  Device used_as_;
   std::shared_ptr<Segment> segment_;  // Set once mapped.
   Mapping* readable_ = nullptr;
   Mapping* writable_ = nullptr;

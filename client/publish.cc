@@ -99,8 +99,14 @@ absl::Status CopyIn(Link& link, const std::shared_ptr<Connection>& connection,
     // A wrapper of an immutable view has no lease of its own.
     const bool finished = item.lease != nullptr &&
                           item.lease->state() == Lease::State::kImmutable;
-    if (finished || !item.state->MayBeUnfinished()) continue;
-    TL_RETURN_IF_ERROR(copier.AwaitProducers(item.state->memory_device()));
+    if (finished) continue;
+    if (item.state->MayBeUnfinished()) {
+      TL_RETURN_IF_ERROR(copier.AwaitProducers(item.state->memory_device()));
+    } else if (options.stream.has_value() && item.state->lease == nullptr &&
+               item.source.spec.device == Device{}) {
+      // Frameworks call pinned memory "cpu", and the stream may be filling it.
+      TL_RETURN_IF_ERROR(copier.AwaitProducers({DeviceType::kCudaHost}));
+    }
   }
   for (size_t i = 0; i < specs.size(); ++i) {
     TL_RETURN_IF_ERROR(copier.Add(*sources[i], specs[i].device,
@@ -151,7 +157,40 @@ absl::StatusOr<std::vector<Item>> Describe(const Value& value,
   for (const Item& item : items) {
     TL_RETURN_IF_ERROR(CheckVisible(item.stored.device));
   }
+  TL_RETURN_IF_ERROR(CheckPut(request));
   return items;
+}
+
+absl::Status WriteBlocks(const std::vector<Item>& items,
+                         v1::PutRequest& request) {
+  int index = 0;
+  for (const Item& item : items) {
+    v1::Tensor& tensor = *request.mutable_tensors(index++);
+    if (item.lease == nullptr) continue;
+    if (item.lease->state() != Lease::State::kImmutable) {
+      TL_RETURN_IF_ERROR(item.lease->Flush());
+    }
+    tensor.mutable_block()->set_id(item.lease->block_id());
+    tensor.set_byte_offset(item.byte_offset);
+    tensor.set_holder(item.lease->connection().session());
+  }
+  return absl::OkStatus();
+}
+
+// Records that the fresh blocks are published, unless the daemon refused the
+// call. One that was given up on may yet be carried out.
+void Seal(const std::vector<Item>& items, Lease::State state,
+          const absl::Status& outcome) {
+  if (IsInvalidArgument(outcome) || IsResourceExhausted(outcome) ||
+      IsNotFound(outcome) || IsPermissionDenied(outcome) ||
+      IsFailedPrecondition(outcome)) {
+    return;
+  }
+  for (const Item& item : items) {
+    if (item.lease != nullptr && item.lease->state() == Lease::State::kFresh) {
+      item.lease->set_state(state);
+    }
+  }
 }
 
 // Gets to the daemon the releases that this process has yet to send: those on
@@ -227,45 +266,44 @@ absl::StatusOr<std::string> Publish(Link& link, const Value& value,
   v1::PutRequest& request = *frame.mutable_put();
   TL_ASSIGN_OR_RETURN(std::vector<Item> items,
                       Describe(value, options, request));
-  TL_RETURN_IF_ERROR(CheckPut(request));
   TL_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                       link.Connect());
-
   const Lease::State state =
       options.is_mutable ? Lease::State::kMutable : Lease::State::kImmutable;
   for (Item& item : items) {
     TL_RETURN_IF_ERROR(FindInPlace(link, *connection, state, item));
   }
   TL_RETURN_IF_ERROR(CopyIn(link, connection, options, items));
-  int index = 0;
-  for (const Item& item : items) {
-    v1::Tensor& tensor = *request.mutable_tensors(index++);
-    if (item.lease == nullptr) continue;
-    if (item.lease->state() != Lease::State::kImmutable) {
-      TL_RETURN_IF_ERROR(item.lease->Flush());
-    }
-    // The stream is the only one that a buffer's producer used.
-    if (options.stream.has_value() && !options.is_mutable &&
-        item.lease->state() == Lease::State::kFresh &&
-        item.lease->ever_exposed()) {
-      TL_RETURN_IF_ERROR(item.lease->ReleaseAfter(*options.stream));
-    }
-    tensor.mutable_block()->set_id(item.lease->block_id());
-    tensor.set_byte_offset(item.byte_offset);
-    tensor.set_holder(item.lease->connection().session());
-  }
-
+  TL_RETURN_IF_ERROR(WriteBlocks(items, request));
   absl::StatusOr<Reply> reply = link.Call(*connection, frame);
-  const absl::Status& status = reply.status();
-  // A put that was given up on may yet be carried out.
-  if (!IsInvalidArgument(status) && !IsResourceExhausted(status) &&
-      !IsPermissionDenied(status) && !IsFailedPrecondition(status)) {
-    for (const Item& item : items) {
-      if (item.lease != nullptr) item.lease->set_state(state);
-    }
-  }
-  TL_RETURN_IF_ERROR(status);
+  Seal(items, state, reply.status());
+  TL_RETURN_IF_ERROR(reply.status());
   return std::move(*reply->frame.mutable_put()->mutable_ref());
+}
+
+absl::StatusOr<Reply> SubmitRun(Link& link,
+                                const std::shared_ptr<Connection>& connection,
+                                const Value& inputs, absl::Duration timeout,
+                                v1::ClientFrame& frame) {
+  const PutOptions options;
+  v1::PutRequest described;
+  TL_ASSIGN_OR_RETURN(std::vector<Item> items,
+                      Describe(inputs, options, described));
+  for (Item& item : items) {
+    // A run reads a mutable value where it is, too.
+    const Lease* lease = item.state->lease.get();
+    const bool is_mutable =
+        lease != nullptr && lease->state() == Lease::State::kMutable;
+    TL_RETURN_IF_ERROR(FindInPlace(
+        link, *connection,
+        is_mutable ? Lease::State::kMutable : Lease::State::kImmutable, item));
+  }
+  TL_RETURN_IF_ERROR(CopyIn(link, connection, options, items));
+  TL_RETURN_IF_ERROR(WriteBlocks(items, described));
+  frame.mutable_run()->mutable_inputs()->Swap(described.mutable_tensors());
+  absl::StatusOr<Reply> reply = link.Call(*connection, frame, timeout);
+  Seal(items, Lease::State::kImmutable, reply.status());
+  return reply;
 }
 
 }  // namespace tensorlend::internal

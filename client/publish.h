@@ -24,6 +24,12 @@ absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
 absl::StatusOr<std::string> Publish(Link& link, const Value& value,
                                     const PutOptions& options);
 
+// Adds `inputs` to the run in `frame`, as Publish would, and makes the call.
+absl::StatusOr<Reply> SubmitRun(Link& link,
+                                const std::shared_ptr<Connection>& connection,
+                                const Value& inputs, absl::Duration timeout,
+                                v1::ClientFrame& frame);
+
 }  // namespace tensorlend::internal
 
 #endif  // TENSORLEND_CLIENT_PUBLISH_H_

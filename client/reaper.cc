@@ -3,12 +3,14 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "client/background_thread.h"
+#include "client/connection.h"
 #include "client/wire.h"
 #include "common/fork_generation.h"
 #include "common/status.h"
@@ -32,6 +34,7 @@ struct Reaper {
   uint64_t added = 0;
   uint64_t finished = 0;
   bool started = false;
+  bool exiting = false;
   std::vector<Entry> stuck;  // Belongs to the thread.
 };
 
@@ -77,7 +80,7 @@ void Reaper::RunBatch(std::vector<Entry> batch) {
 void Reaper::Run() {
   std::unique_lock lock(mutex);
   while (true) {
-    changed.wait(lock, [this] { return !queue.empty(); });
+    changed.wait(lock, [this] { return !queue.empty() && !exiting; });
     std::vector<Entry> batch = std::exchange(queue, {});
     const uint64_t through = added;
     lock.unlock();
@@ -88,9 +91,20 @@ void Reaper::Run() {
   }
 }
 
+// Memory that is still held at exit is quarantined, so give the GPU a moment to
+// finish. Afterwards, keep out of a driver that is shutting down.
+void DrainAtExit() {
+  DrainReaper({.deadline = Now() + absl::Seconds(2)}).IgnoreError();
+  Connection::SendAllReleases();
+  const std::scoped_lock lock(TheReaper().mutex);
+  TheReaper().exiting = true;
+}
+
 }  // namespace
 
 void Reap(Fence fence, absl::AnyInvocable<void()> task) {
+  // By now the driver has registered its own handler, so ours runs first.
+  [[maybe_unused]] static const int registered = std::atexit(DrainAtExit);
   Reaper& reaper = TheReaper();
   const std::scoped_lock lock(reaper.mutex);
   reaper.queue.push_back({std::move(fence), std::move(task)});

@@ -24,6 +24,11 @@ class Segment {
   // The mapping lives as long as the segment.
   absl::StatusOr<Mapping*> Map(Access access);
 
+  // In a forked child, stops a GPU's descriptor from keeping its memory alive.
+  void AfterForkInChild() {
+    if (device_.type == DeviceType::kCuda) handle_.fd.Reset();
+  }
+
   Device device() const { return device_; }
 
  private:

@@ -46,7 +46,11 @@ View TensorState::Expose() const {
 }
 
 Device TensorState::memory_device() const {
-  return lease != nullptr ? lease->device() : view.spec.device;
+  if (lease != nullptr) return lease->device();
+  // Frameworks call our pinned buffers "cpu".
+  return view.spec.device == Device{} && Lease::IsPinnedBuffer(view.data)
+             ? Device{DeviceType::kCudaHost}
+             : view.spec.device;
 }
 
 bool TensorState::MayBeUnfinished() const {

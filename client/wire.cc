@@ -177,8 +177,11 @@ void Wire::Disown(const v1::DaemonFrame& response) {
   for (const v1::Block& block : response.allocate().blocks()) {
     if (block.id() != 0) outbox_.add_release(block.id());
   }
-  for (const v1::Tensor& tensor : response.get().value().tensors()) {
-    if (tensor.has_block()) outbox_.add_release(tensor.block().id());
+  for (const v1::Value* value :
+       {&response.get().value(), &response.run().outputs()}) {
+    for (const v1::Tensor& tensor : value->tensors()) {
+      if (tensor.has_block()) outbox_.add_release(tensor.block().id());
+    }
   }
 }
 
@@ -237,6 +240,11 @@ void Wire::Release(uint64_t block_id) {
       !courier_bell_.valid()) {
     SendOutbox();
   }
+}
+
+void Wire::SendReleases() {
+  const Lock lock(mutex_);
+  SendOutbox();
 }
 
 void Wire::ConfirmTake(uint64_t request_id) {
@@ -383,6 +391,7 @@ std::shared_ptr<Wire> Wire::AfterForkInChild() {
   child_socket_.Reset();
   courier_bell_.Reset();
   writer_ = FrameWriter();
+  for (const auto& [id, segment] : segments_) segment->AfterForkInChild();
   segments_.clear();
   return child;
 }

@@ -51,6 +51,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   // These never wait.
   void SendUnanswered(v1::ClientFrame& request);
   void Release(uint64_t block_id);
+  void SendReleases();
   void ConfirmTake(uint64_t request_id);
   void UndoTake(uint64_t request_id);
 

@@ -1,8 +1,10 @@
 add_library(tensorlend_common STATIC
-  address.cc backends.cc copier.cc npu_backend.cc cuda/backend.cc cuda/copy.cc
-  cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc cuda/pinned_backend.cc
-  device.cc dlpack.cc dtype.cc frames.cc host_copy.cc layout.cc
-  messages.cc ref.cc shm_backend.cc text.cc)
+  address.cc backends.cc copier.cc device.cc dlpack.cc dtype.cc frames.cc host_copy.cc layout.cc
+  messages.cc npu_backend.cc ref.cc shm_backend.cc text.cc
+  cuda/backend.cc cuda/copy.cc cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc
+  cuda/pinned_backend.cc
+  files/errors.cc files/input_file.cc
+  onnx/model_file.cc)
 target_include_directories(tensorlend_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_compile_features(tensorlend_common PUBLIC cxx_std_20)
 target_link_libraries(tensorlend_common
@@ -11,5 +13,7 @@ target_link_libraries(tensorlend_common
   PRIVATE CUDA::cuda_headers ${CMAKE_DL_LIBS} nlohmann_json::nlohmann_json utf8_range::utf8_validity)
 
 # Apart from the rest, so that the Python extension does not load ONNX Runtime.
-add_library(tensorlend_common_ort STATIC ort_dlpack.cc ort_view.cc)
-target_link_libraries(tensorlend_common_ort PUBLIC tensorlend_common tensorlend::onnxruntime)
+add_library(tensorlend_common_ort STATIC
+  ort_dlpack.cc ort_view.cc onnx/run.cc onnx/scratch.cc onnx/session.cc onnx/signature.cc)
+target_link_libraries(tensorlend_common_ort PUBLIC tensorlend_common tensorlend::onnxruntime
+  PRIVATE nlohmann_json::nlohmann_json)

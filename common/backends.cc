@@ -60,13 +60,9 @@ absl::StatusOr<std::unique_ptr<Mapping>> ImportRegion(
 
 absl::StatusOr<PrivateMemory> AllocatePrivate(Device device, uint64_t size) {
   if (device.type == DeviceType::kCuda) {
-    // The legacy backend is plain cuMemAlloc, which every GPU has.
-    TL_ASSIGN_OR_RETURN(const std::unique_ptr<MemoryBackend> backend,
-                        MakeCudaBackend(device.index, /*legacy_ipc=*/true));
-    size = RoundUp(size, backend->granularity());
-    TL_ASSIGN_OR_RETURN(std::shared_ptr<Region> region, backend->Create(size));
-    TL_RETURN_IF_ERROR(region->Commit(0, size));
-    return PrivateMemory{region->data(), region};
+    TL_ASSIGN_OR_RETURN(const std::shared_ptr<Mapping> range,
+                        AllocateOnGpu(device.index, size));
+    return PrivateMemory{range->data(), range};
   }
   if (device.type != DeviceType::kCpu) {
     return absl::FailedPreconditionError(absl::StrFormat(

@@ -25,6 +25,7 @@ inline constexpr size_t kMaxFrameBytes = 64 * kMiB;
 inline constexpr size_t kMaxRequestBytes = kMaxFrameBytes / 2;
 inline constexpr size_t kMaxSessions = 16 * kKiB;
 inline constexpr size_t kMaxWaiters = 64 * kKiB;
+inline constexpr size_t kMaxRuns = 4 * kKiB;
 
 constexpr uint64_t RoundDown(uint64_t n, uint64_t unit) {
   return n / unit * unit;

@@ -59,7 +59,8 @@ absl::StatusOr<Device> ParseDevice(std::string_view name) {
 }
 
 absl::StatusOr<Device> DeviceFromDLPack(DLDevice device) {
-  const int32_t type = device.device_type;
+  const int32_t type =
+      device.device_type == kDLCUDAManaged ? kDLCUDA : device.device_type;
   for (const Row& row : kRows) {
     if (static_cast<int32_t>(row.type) != type) continue;
     if (!row.numbered) return Device{row.type, 0};

@@ -61,6 +61,13 @@ std::string FormatShape(absl::Span<const int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
+View ViewBytes(Device device, const void* data, uint64_t size) {
+  return {.spec = {.device = device,
+                   .shape = {static_cast<int64_t>(size)},
+                   .nbytes = size},
+          .data = static_cast<std::byte*>(const_cast<void*>(data))};
+}
+
 absl::Status SetStrides(View& view, absl::Span<const int64_t> strides,
                         int64_t unit) {
   view.byte_strides.clear();
@@ -75,7 +82,10 @@ absl::Status SetStrides(View& view, absl::Span<const int64_t> strides,
     if (spec.shape[i] == 1) continue;  // Such a stride is never used.
     int64_t stride = 0;
     int64_t reach = 0;
-    if (__builtin_mul_overflow(strides[i], unit, &stride) ||
+    // Some releases of CuPy divide a negative stride as unsigned; it wraps
+    // back.
+    const bool wrapped = __builtin_mul_overflow(strides[i], unit, &stride);
+    if ((wrapped && stride >= 0) ||
         __builtin_mul_overflow(stride, spec.shape[i], &reach) ||
         reach > kMaxReach || reach < -kMaxReach) {
       return absl::InvalidArgumentError(

@@ -53,6 +53,9 @@ struct View {
   }
 };
 
+// A view of `size` bytes as uint8.
+View ViewBytes(Device device, const void* data, uint64_t size);
+
 // Sets `view.byte_strides` to `strides` times `unit` bytes, or clears them if
 // that is row-major. Fails if the addresses would overflow, or if packed 4-bit
 // elements are not row-major.

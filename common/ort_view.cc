@@ -28,29 +28,6 @@ DType CarrierOf(DType dtype) {
   }
 }
 
-Ort::MemoryInfo MemoryInfoFor(Device device) {
-  const auto index = static_cast<uint32_t>(device.index);
-  const auto make = [&](const char* name, OrtMemoryInfoDeviceType type,
-                        uint32_t vendor, OrtDeviceMemoryType memory) {
-    return Ort::MemoryInfo(name, type, vendor, index, memory, /*alignment=*/0,
-                           OrtDeviceAllocator);
-  };
-  switch (device.type) {
-    case DeviceType::kCuda:
-      return make("Cuda", OrtMemoryInfoDeviceType_GPU, kNvidiaVendorId,
-                  OrtDeviceMemoryType_DEFAULT);
-    case DeviceType::kCudaHost:
-      return make("CudaPinned", OrtMemoryInfoDeviceType_GPU, kNvidiaVendorId,
-                  OrtDeviceMemoryType_HOST_ACCESSIBLE);
-    case DeviceType::kNpu:
-      return make("Npu", OrtMemoryInfoDeviceType_NPU, 0,
-                  OrtDeviceMemoryType_HOST_ACCESSIBLE);
-    case DeviceType::kCpu:
-      break;
-  }
-  return Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
-}
-
 absl::StatusOr<Device> DeviceOf(Ort::ConstMemoryInfo info) {
   const OrtMemoryInfoDeviceType type = info.GetDeviceType();
   if (type == OrtMemoryInfoDeviceType_CPU) return Device{};
@@ -92,6 +69,29 @@ absl::Status FromOrt(const Ort::Exception& error) {
 }
 
 }  // namespace
+
+Ort::MemoryInfo MemoryInfoFor(Device device) {
+  const auto index = static_cast<uint32_t>(device.index);
+  const auto make = [&](const char* name, OrtMemoryInfoDeviceType type,
+                        uint32_t vendor, OrtDeviceMemoryType memory) {
+    return Ort::MemoryInfo(name, type, vendor, index, memory, /*alignment=*/0,
+                           OrtDeviceAllocator);
+  };
+  switch (device.type) {
+    case DeviceType::kCuda:
+      return make("Cuda", OrtMemoryInfoDeviceType_GPU, kNvidiaVendorId,
+                  OrtDeviceMemoryType_DEFAULT);
+    case DeviceType::kCudaHost:
+      return make("CudaPinned", OrtMemoryInfoDeviceType_GPU, kNvidiaVendorId,
+                  OrtDeviceMemoryType_HOST_ACCESSIBLE);
+    case DeviceType::kNpu:
+      return make("Npu", OrtMemoryInfoDeviceType_NPU, 0,
+                  OrtDeviceMemoryType_HOST_ACCESSIBLE);
+    case DeviceType::kCpu:
+      break;
+  }
+  return Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
+}
 
 absl::StatusOr<Ort::Value> MakeOrtValue(const View& view, Owner owner) try {
   const Spec& spec = view.spec;

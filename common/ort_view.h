@@ -12,6 +12,9 @@
 
 namespace tensorlend::internal {
 
+// What ONNX Runtime calls memory on `device`.
+Ort::MemoryInfo MemoryInfoFor(Device device);
+
 // Returns a value over the compact `view`. It keeps `owner` until it is
 // destroyed; with no owner, it only borrows.
 absl::StatusOr<Ort::Value> MakeOrtValue(const View& view, Owner owner = {});

@@ -1,5 +1,6 @@
 #include "common/text.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -42,6 +43,14 @@ std::string Quote(std::string_view text) {
   return absl::StrCat(
       "\"", plain ? absl::Utf8SafeCHexEscape(shown) : absl::CHexEscape(shown),
       length < text.size() ? "\"..." : "\"");
+}
+
+std::string Printable(std::string_view text) {
+  std::string line(absl::StripAsciiWhitespace(text.substr(0, 2 * kKiB)));
+  std::ranges::replace(line, '\n', ' ');
+  return utf8_range::IsStructurallyValid(line) && !HasControl(line)
+             ? line
+             : absl::CHexEscape(line);
 }
 
 absl::Status CheckLabel(std::string_view what, std::string_view text) {

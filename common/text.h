@@ -14,6 +14,10 @@ namespace tensorlend::internal {
 // steer a terminal or break a log line escaped.
 std::string Quote(std::string_view text);
 
+// Returns a library's message, which may quote users' text, as one line of
+// valid UTF-8 with no control characters.
+std::string Printable(std::string_view text);
+
 // Accepts up to kMaxNameBytes of UTF-8 with no control characters. `what`
 // says in the error what the text is.
 absl::Status CheckLabel(std::string_view what, std::string_view text);

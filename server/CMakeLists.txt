@@ -1,11 +1,13 @@
 add_library(tensorlend_server STATIC
-  allocator.cc daemon.cc event_loop.cc free_list.cc grpc_call.cc grpc_front_end.cc
-  handlers.cc jobs.cc payload.cc listener.cc local_connection.cc local_front_end.cc lookups.cc memory_budget.cc pool.cc
-  sessions.cc socket_claim.cc store.cc usage.cc)
+  allocator.cc daemon.cc event_loop.cc free_list.cc grpc_call.cc grpc_front_end.cc handlers.cc
+  job_handlers.cc jobs.cc listener.cc local_connection.cc local_front_end.cc lookups.cc
+  memory_budget.cc models.cc payload.cc pool.cc preload.cc runtime.cc sessions.cc
+  socket_claim.cc store.cc usage.cc)
 target_link_libraries(tensorlend_server
   PUBLIC tensorlend_common_ort absl::random_random absl::synchronization
   # Whole, since only reflection needs the service's descriptor.
-  PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,tensorlend_grpc> gRPC::grpc++_reflection)
+  PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,tensorlend_grpc> gRPC::grpc++_reflection
+    ${CMAKE_DL_LIBS})
 
 add_executable(tensorlend_daemon main.cc)
 set_target_properties(tensorlend_daemon PROPERTIES OUTPUT_NAME tensorlend-daemon)

@@ -20,6 +20,8 @@
 #include "server/handlers.h"
 #include "server/local_front_end.h"
 #include "server/memory_budget.h"
+#include "server/preload.h"
+#include "server/runtime.h"
 #include "server/socket_claim.h"
 
 namespace tensorlend::internal {
@@ -83,6 +85,7 @@ absl::StatusOr<Handlers::Options> Plan(const DaemonOptions& options) {
                   .gpu_limit_bytes = gpu_bytes},
       .index_limit_bytes = budget.index_bytes,
       .max_sessions = RaiseDescriptorLimit(),
+      .concurrent_runs = options.concurrent_runs,
       .idle_time = options.idle_time};
 }
 
@@ -100,7 +103,11 @@ absl::Status Serve(const DaemonOptions& options) {
   umask(S_IXUSR | S_IRWXG | S_IRWXO);
 
   TL_ASSIGN_OR_RETURN(const auto loop, EventLoop::Create());
+  TL_RETURN_IF_ERROR(ChooseRuntime(options.onnxruntime));
   Handlers handlers(*loop, plan);
+  for (const std::string& model : options.models) {
+    TL_RETURN_IF_ERROR(PreloadModel(*loop, handlers, model));
+  }
   const auto stop = [&](uint32_t /*events*/) { loop->Stop(); };
   TL_RETURN_IF_ERROR(loop->Watch(signals.get(), EPOLLIN, stop));
   if (options.parent_fd >= 0) {

@@ -18,6 +18,9 @@ struct DaemonOptions {
   std::optional<std::string> pinned_memory_limit;
   std::optional<std::string> npu_memory_limit;
   BackendOptions backends;
+  std::vector<std::string> models;  // As PreloadModel takes them.
+  std::string onnxruntime;
+  size_t concurrent_runs = 4;
   absl::Duration idle_time;
   // A socket to the process that started the daemon, or -1. The daemon writes
   // its address and a newline there when it is ready, or else what went wrong,

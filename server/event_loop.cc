@@ -50,20 +50,23 @@ EventLoop::TimerId EventLoop::At(Instant when, Task task) {
 }
 
 void EventLoop::Post(Task task) {
-  const absl::MutexLock lock(&mutex_);
-  if (posted_.empty()) eventfd_write(wake_.get(), 1);
+  absl::ReleasableMutexLock lock(&mutex_);
+  const bool first = posted_.empty();
   posted_.push_back(std::move(task));
+  // Unlocked first, or the loop would wake only to wait for the lock.
+  lock.Release();
+  if (first) eventfd_write(wake_.get(), 1);
+}
+
+std::vector<Task> EventLoop::TakePosted() {
+  eventfd_t count = 0;
+  eventfd_read(wake_.get(), &count);
+  const absl::MutexLock lock(&mutex_);
+  return std::exchange(posted_, {});
 }
 
 void EventLoop::RunPosted() {
-  eventfd_t count = 0;
-  eventfd_read(wake_.get(), &count);
-  std::vector<Task> tasks;
-  {
-    const absl::MutexLock lock(&mutex_);
-    tasks.swap(posted_);
-  }
-  for (Task& task : tasks) std::exchange(task, nullptr)();
+  for (Task& task : TakePosted()) std::exchange(task, nullptr)();
 }
 
 int EventLoop::RunTimers() {

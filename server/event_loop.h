@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -26,6 +27,13 @@ using Done = absl::AnyInvocable<void(absl::StatusOr<T>)>;
 
 // Identifies a waiting call; 0 for one that has already finished.
 using CallId = uint64_t;
+
+// Finishes a call that never had to wait.
+template <typename T>
+CallId Fail(Done<T>& done, const absl::Status& status) {
+  done(status);
+  return 0;
+}
 
 // The thread that owns all of the daemon's state, which therefore needs no
 // locks. Only Post may be called from other threads.
@@ -58,8 +66,11 @@ class EventLoop {
   void Run();
   void Stop() { stopped_ = true; }
 
-  // Runs the tasks posted so far.
-  void RunPosted();
+  // Destroys the tasks posted so far, without running them.
+  void DropPosted() { TakePosted(); }
+
+  // Whether this is the thread that made the loop. Thread-safe.
+  bool OnItsThread() const { return std::this_thread::get_id() == thread_; }
 
  private:
   EventLoop(UniqueFd epoll, UniqueFd wake)
@@ -67,7 +78,10 @@ class EventLoop {
 
   // Returns the milliseconds until the next timer, or -1.
   int RunTimers();
+  std::vector<Task> TakePosted();
+  void RunPosted();
 
+  const std::thread::id thread_ = std::this_thread::get_id();
   UniqueFd epoll_;
   UniqueFd wake_;
   absl::flat_hash_map<int, std::function<void(uint32_t)>> watches_;

@@ -22,7 +22,7 @@ absl::StatusOr<SessionId> GrpcCall::OpenSession(Session::Kind kind,
 }
 
 void GrpcCall::Await(CallId call) {
-  waiting_ = call;
+  if (call != 0) waiting_ = call;
   if (cancelled_) handlers_.Cancel(waiting_);
 }
 
@@ -135,6 +135,42 @@ void GrpcCall::Get(const v1::GetRequest& request, bool by_copy,
       }));
 }
 
+void GrpcCall::Run(v1::RunRequest request, Done<v1::RunResponse> done) {
+  v1::PutRequest inputs;
+  inputs.mutable_tensors()->Swap(request.mutable_inputs());
+  Stage(std::move(inputs), /*streamed=*/false,
+        [this, request = std::move(request),
+         done = std::move(done)](const absl::Status& status) mutable {
+          if (!status.ok()) return done(status);
+          payload_blocks_.clear();
+          request.mutable_inputs()->Swap(put_.mutable_tensors());
+          RunStaged(request, std::move(done));
+        });
+}
+
+void GrpcCall::RunStaged(const v1::RunRequest& request,
+                         Done<v1::RunResponse> done) {
+  const bool by_copy = request.session() == 0;
+  const SessionId session = by_copy ? own_session_ : request.session();
+  Await(handlers_.Run(
+      session, request,
+      [this, session, by_copy, publish = request.publish(),
+       done = std::move(done)](
+          const absl::StatusOr<Models::Result>& result) mutable {
+        if (!result.ok()) return done(result.status());
+        v1::RunResponse response;
+        response.set_copied_bytes(result->copied_bytes);
+        response.mutable_outputs()->set_ref(handlers_.RefOf(*result->outputs));
+        if (!publish) {
+          absl::StatusOr<v1::Value> outputs =
+              Receive(session, *result->outputs, by_copy);
+          if (!outputs.ok()) return done(outputs.status());
+          *response.mutable_outputs() = *std::move(outputs);
+        }
+        done(std::move(response));
+      }));
+}
+
 absl::StatusOr<v1::Value> GrpcCall::Receive(SessionId session,
                                             const StoredValue& value,
                                             bool by_copy) {
@@ -152,7 +188,7 @@ absl::StatusOr<v1::Value> GrpcCall::Receive(SessionId session,
     if (tensor.block != nullptr) payload_blocks_.emplace_back(tensor.block);
     payload_.Add(view.spec.device, view.data, view.spec.nbytes);
   }
-  payload_bytes_ = payload_.remaining();
+  payload_bytes_ += payload_.remaining();
   for (v1::Tensor& tensor : *out.mutable_tensors()) {
     tensor.clear_block();
     tensor.clear_byte_offset();

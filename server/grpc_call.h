@@ -48,6 +48,10 @@ class GrpcCall {
   // With `by_copy`, the value has no blocks, and its bytes are in payload().
   void Get(const v1::GetRequest& request, bool by_copy, Done<v1::Value> done);
 
+  // With no session, the outputs have no blocks, and their bytes are in
+  // payload().
+  void Run(v1::RunRequest request, Done<v1::RunResponse> done);
+
   Payload& payload() { return payload_; }
 
   // Fails whatever the call is waiting for, now or later.
@@ -63,6 +67,8 @@ class GrpcCall {
   absl::Status FinishStaging(const v1::AllocateResponse& response);
   absl::StatusOr<v1::Value> Receive(SessionId session, const StoredValue& value,
                                     bool by_copy);
+  void RunStaged(const v1::RunRequest& request, Done<v1::RunResponse> done);
+  // A call may start another before it returns: the later one is waited for.
   void Await(CallId call);
 
   Handlers& handlers_;

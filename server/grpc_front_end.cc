@@ -118,6 +118,21 @@ class Service final : public v1::TensorService::CallbackService {
     });
   }
 
+  grpc::ServerUnaryReactor* Run(Context* context, const v1::RunRequest* request,
+                                v1::RunResponse* response) override {
+    return Unary(context, [=, run = *request](UnaryReactor* reactor) mutable {
+      reactor->call().Run(
+          std::move(run), [=](absl::StatusOr<v1::RunResponse> result) {
+            if (result.ok() && request->session() == 0) {
+              const absl::Status status =
+                  Inline(reactor->call().payload(), *result->mutable_outputs());
+              if (!status.ok()) return reactor->Conclude(status);
+            }
+            reactor->Respond(std::move(result), *response);
+          });
+    });
+  }
+
   grpc::ServerUnaryReactor* Delete(Context* context,
                                    const v1::DeleteRequest* request,
                                    v1::DeleteResponse* /*response*/) override {

@@ -13,13 +13,11 @@
 #include "common/ref.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/copy_job.h"
 #include "server/usage.h"
 
 namespace tensorlend::internal {
 namespace {
 
-constexpr absl::Duration kUnnamedTtl = absl::Minutes(10);
 // With the longest names, a page is about 2 MiB.
 constexpr uint32_t kMaxPageSize = 2000;
 
@@ -90,16 +88,11 @@ absl::Status NotHeld(uint64_t block_id) {
       absl::StrFormat("The session does not hold block %d.", block_id));
 }
 
-template <typename T>
-CallId Fail(Done<T>& done, const absl::Status& status) {
-  done(status);
-  return 0;
-}
-
 }  // namespace
 
 Handlers::Handlers(EventLoop& loop, const Options& options)
-    : options_(options),
+    : loop_(loop),
+      options_(options),
       incarnation_(absl::Uniform<uint64_t>(absl::BitGen())),
       allocator_(loop, {.devices = options.devices,
                         .idle_time = options.idle_time,
@@ -111,9 +104,18 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
                             [this](uint64_t segment_id) {
                               if (on_retire_) on_retire_(segment_id);
                             }}),
-      store_(loop),
+      store_(loop, [this](uint64_t serial) { models_->Forget(serial); }),
       lookups_(loop, store_, incarnation_),
-      copies_(loop, /*threads=*/4) {}
+      copies_(loop, /*threads=*/4),
+      models_(std::make_unique<Models>(loop, allocator_,
+                                       options.concurrent_runs)) {}
+
+Handlers::~Handlers() {
+  Stop();
+  // The last runs may have posted blocks, which must not outlive their pools.
+  models_.reset();
+  loop_.DropPosted();
+}
 
 absl::StatusOr<SessionId> Handlers::OpenSession(Session::Kind kind,
                                                 std::string_view name) {
@@ -251,6 +253,18 @@ absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
       TL_RETURN_IF_ERROR(CheckPublishable(*block, value->writable));
     }
   }
+  TL_RETURN_IF_ERROR(Enter(value, session->name()));
+  v1::PutResponse response;
+  response.set_ref(RefOf(*value));
+  return response;
+}
+
+std::string Handlers::RefOf(const StoredValue& value) const {
+  return value.serial == 0 ? "" : FormatRef({incarnation_, value.serial});
+}
+
+absl::Status Handlers::Enter(const std::shared_ptr<StoredValue>& value,
+                             const std::string& publisher) {
   const ValuePtr replaced = store_.Find(value->name);
   if (store_.index_bytes() + value->index_bytes() >
       options_.index_limit_bytes + (replaced ? replaced->index_bytes() : 0)) {
@@ -266,15 +280,13 @@ absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
     tensor.block->set_state(value->writable ? Block::State::kMutable
                                             : Block::State::kImmutable);
   }
-  if (last_publisher_ == nullptr || *last_publisher_ != session->name()) {
-    last_publisher_ = std::make_shared<const std::string>(session->name());
+  if (last_publisher_ == nullptr || *last_publisher_ != publisher) {
+    last_publisher_ = std::make_shared<const std::string>(publisher);
   }
   value->publisher = last_publisher_;
   value->serial = ++last_serial_;
-  v1::PutResponse response;
-  response.set_ref(FormatRef({incarnation_, value->serial}));
-  Publish(std::move(value));
-  return response;
+  Publish(value);
+  return absl::OkStatus();
 }
 
 void Handlers::Publish(ValuePtr value) {
@@ -305,7 +317,7 @@ absl::Status Handlers::Lend(SessionId id, const StoredValue& value,
   for (const StoredTensor& stored : value.tensors) {
     TL_RETURN_IF_ERROR(CheckLendable(*session, stored.block));
   }
-  out.set_ref(FormatRef({incarnation_, value.serial}));
+  out.set_ref(RefOf(value));
   out.set_bundle(value.bundle);
   out.set_meta(value.meta);
   out.set_writable(value.writable);
@@ -361,35 +373,6 @@ void Handlers::CloseSegments(SessionId id,
   }
 }
 
-CallId Handlers::Copy(SessionId id, const v1::CopyRequest& request,
-                      Done<v1::CopyResponse> done) {
-  const absl::StatusOr<StoredTensor> source = ReadTensor(id, request.source());
-  const absl::StatusOr<StoredTensor> target = ReadTensor(id, request.target());
-  absl::Status status = running_;
-  status.Update(source.status());
-  status.Update(target.status());
-  if (!status.ok()) return Fail(done, status);
-  const uint64_t size = source->spec.nbytes;
-  if (size == 0 || size != target->spec.nbytes ||
-      source->block == target->block) {
-    return Fail(done,
-                absl::InvalidArgumentError(
-                    "A copy needs two tensors of the same, positive size, "
-                    "in different blocks."));
-  }
-  if (target->block->state() != Block::State::kFresh) {
-    return Fail(done, absl::PermissionDeniedError(
-                          "The target of a copy has been published."));
-  }
-  return copies_.Start(std::make_unique<CopyJob>(
-      *source, *target,
-      [this, size, done = std::move(done)](const absl::Status& copied) mutable {
-        if (!copied.ok()) return done(copied);
-        CountCopied(size);
-        done(v1::CopyResponse());
-      }));
-}
-
 absl::Status Handlers::Delete(const v1::DeleteRequest& request) {
   TL_ASSIGN_OR_RETURN(const ValuePtr value, lookups_.Resolve(request.key()));
   store_.Remove(*value);
@@ -410,7 +393,7 @@ v1::ListResponse Handlers::List(const v1::ListRequest& request) const {
   for (const ValuePtr& value : values) {
     v1::ListResponse::Entry& entry = *response.add_entries();
     entry.set_name(value->name);
-    entry.set_ref(FormatRef({incarnation_, value->serial}));
+    entry.set_ref(RefOf(*value));
     entry.set_nbytes(value->nbytes());
   }
   return response;
@@ -422,6 +405,7 @@ v1::StatsResponse Handlers::Stats() const {
   response.set_values(store_.size());
   response.set_waiters(lookups_.waiting() + allocator_.waiting());
   response.set_copied_bytes(copied_bytes_);
+  response.set_runs(models_->runs().size());
   return response;
 }
 
@@ -442,6 +426,7 @@ void Handlers::Cancel(CallId call) {
   lookups_.Cancel(call, status);
   allocator_.Cancel(call, status);
   copies_.Cancel(call, status);
+  models_->runs().Cancel(call, status);
 }
 
 void Handlers::Stop() {
@@ -449,6 +434,7 @@ void Handlers::Stop() {
   allocator_.Stop(running_);
   lookups_.CancelAll(running_);
   copies_.CancelAll(running_);
+  models_->runs().CancelAll(running_);
 }
 
 }  // namespace tensorlend::internal

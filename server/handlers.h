@@ -12,11 +12,14 @@
 #include "server/event_loop.h"
 #include "server/jobs.h"
 #include "server/lookups.h"
+#include "server/models.h"
 #include "server/sessions.h"
 #include "server/store.h"
 #include "tensorlend/v1/store.pb.h"
 
 namespace tensorlend::internal {
+
+inline constexpr absl::Duration kUnnamedTtl = absl::Minutes(10);
 
 // The calls of proto/tensorlend/v1/service.proto, for both front ends. They
 // trust nothing in a request, and run on the event loop.
@@ -27,6 +30,7 @@ class Handlers {
     // For the daemon's own records of the values.
     uint64_t index_limit_bytes = 0;
     size_t max_sessions = 0;
+    size_t concurrent_runs = 1;
     absl::Duration idle_time;
   };
   struct OpenedSegment {
@@ -37,7 +41,7 @@ class Handlers {
   Handlers(EventLoop& loop, const Options& options);
   Handlers(const Handlers&) = delete;
   Handlers& operator=(const Handlers&) = delete;
-  ~Handlers() { Stop(); }
+  ~Handlers();
 
   uint64_t incarnation() const { return incarnation_; }
 
@@ -74,6 +78,13 @@ class Handlers {
 
   CallId Copy(SessionId id, const v1::CopyRequest& request,
               Done<v1::CopyResponse> done);
+  // The inputs must be in blocks. Unless the outputs are published, a front end
+  // follows it with Lend.
+  CallId Run(SessionId id, const v1::RunRequest& request,
+             Done<Models::Result> done);
+  // Gives the ref of outputs that Run has published.
+  std::string RefOf(const StoredValue& value) const;
+
   absl::Status Delete(const v1::DeleteRequest& request);
   v1::ListResponse List(const v1::ListRequest& request) const;
   v1::StatsResponse Stats() const;
@@ -99,8 +110,14 @@ class Handlers {
   absl::StatusOr<absl::Duration> Admit(double timeout) const;
   absl::StatusOr<StoredTensor> ReadTensor(SessionId id,
                                           const v1::Tensor& tensor);
+  absl::StatusOr<Models::Request> ReadRun(SessionId id,
+                                          const v1::RunRequest& request);
+  // Gives a new value its serial and publishes it, if the index has room.
+  absl::Status Enter(const std::shared_ptr<StoredValue>& value,
+                     const std::string& publisher);
   void Publish(ValuePtr value);
 
+  EventLoop& loop_;
   Options options_;
   uint64_t incarnation_;
   uint64_t last_serial_ = 0;
@@ -114,6 +131,7 @@ class Handlers {
   Store store_;
   Lookups lookups_;
   Jobs copies_;
+  std::unique_ptr<Models> models_;
 };
 
 }  // namespace tensorlend::internal

@@ -123,6 +123,9 @@ absl::Status LocalConnection::Dispatch(const v1::ClientFrame& frame) {
     case v1::ClientFrame::kCopy:
       Copy(id, frame.copy());
       return absl::OkStatus();
+    case v1::ClientFrame::kRun:
+      Run(id, frame.run());
+      return absl::OkStatus();
     case v1::ClientFrame::kGoodbye:
       CancelWaits();
       handlers_.EndSession(session_);
@@ -234,6 +237,24 @@ void LocalConnection::Copy(uint64_t id, const v1::CopyRequest& request) {
         if (!copied.ok()) return SendError(id, copied.status());
         v1::DaemonFrame response;
         response.mutable_copy();
+        Send(id, response);
+      });
+  if (call != 0) waiting_[id] = call;
+}
+
+void LocalConnection::Run(uint64_t id, const v1::RunRequest& request) {
+  const CallId call = handlers_.Run(
+      session_, request,
+      [this, id, publish = request.publish()](
+          const absl::StatusOr<Models::Result>& result) {
+        waiting_.erase(id);
+        if (!result.ok()) return SendError(id, result.status());
+        v1::DaemonFrame response;
+        response.mutable_run()->set_copied_bytes(result->copied_bytes);
+        v1::Value& outputs = *response.mutable_run()->mutable_outputs();
+        outputs.set_ref(handlers_.RefOf(*result->outputs));
+        if (!publish)
+          handlers_.Lend(session_, *result->outputs, outputs).IgnoreError();
         Send(id, response);
       });
   if (call != 0) waiting_[id] = call;

@@ -57,6 +57,7 @@ class LocalConnection {
   void Allocate(uint64_t id, const v1::AllocateRequest& request);
   void Get(uint64_t id, const v1::GetRequest& request);
   void Copy(uint64_t id, const v1::CopyRequest& request);
+  void Run(uint64_t id, const v1::RunRequest& request);
   void Fork();
   void Cancel(uint64_t id);
   void CancelWaits();

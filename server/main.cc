@@ -51,6 +51,20 @@ int main(int argc, char** argv) {
          "or \"emulate\". Default: /dev/dma_heap/system.")
       ->delimiter(',')
       ->envname("TENSORLEND_NPU");
+  app.add_option("--model", options.models,
+                 "Publish an ONNX model before serving. NAME@cuda:0=PATH puts "
+                 "it on a GPU.")
+      ->type_name("NAME=PATH");
+  app.add_option("--onnxruntime", options.onnxruntime,
+                 "The ONNX Runtime library to run models with, such as "
+                 "onnxruntime-gpu's.")
+      ->type_name("PATH")
+      ->envname("TENSORLEND_ONNXRUNTIME");
+  app.add_option("--concurrent-runs", options.concurrent_runs,
+                 "How many runs go at once.")
+      ->check(CLI::Range(1, 1024))
+      ->capture_default_str()
+      ->envname("TENSORLEND_CONCURRENT_RUNS");
   app.add_option("--idle-seconds", idle_seconds,
                  "How long freed memory is kept for reuse.")
       ->check(CLI::Range(0.01, 1e9))

@@ -6,19 +6,9 @@
 #include "common/status.h"
 
 namespace tensorlend::internal {
-namespace {
-
-View Bytes(Device device, const void* data, uint64_t size) {
-  return {.spec = {.device = device,
-                   .shape = {static_cast<int64_t>(size)},
-                   .nbytes = size},
-          .data = static_cast<std::byte*>(const_cast<void*>(data))};
-}
-
-}  // namespace
 
 void Payload::Add(Device device, std::byte* data, uint64_t size) {
-  if (size > 0) ranges_.push_back(Bytes(device, data, size));
+  if (size > 0) ranges_.push_back(ViewBytes(device, data, size));
   remaining_ += size;
 }
 
@@ -29,17 +19,17 @@ View Payload::Advance(uint64_t at_most) {
   const uint64_t size = std::min(whole.spec.nbytes, at_most);
   if (size < whole.spec.nbytes) {
     ranges_.push_front(
-        Bytes(device, whole.data + size, whole.spec.nbytes - size));
+        ViewBytes(device, whole.data + size, whole.spec.nbytes - size));
   }
   remaining_ -= size;
-  return Bytes(device, whole.data, size);
+  return ViewBytes(device, whole.data, size);
 }
 
 absl::Status Payload::Write(std::string_view bytes) {
   while (!bytes.empty()) {
     const View range = Advance(bytes.size());
     const uint64_t size = range.spec.nbytes;
-    TL_RETURN_IF_ERROR(CopyNow(Bytes(Device{}, bytes.data(), size),
+    TL_RETURN_IF_ERROR(CopyNow(ViewBytes(Device{}, bytes.data(), size),
                                range.spec.device, range.data));
     bytes.remove_prefix(size);
   }

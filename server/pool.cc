@@ -45,10 +45,20 @@ const Region* Pool::FindRegion(uint64_t segment_id) const {
   return segment == segments_.end() ? nullptr : segment->second.region.get();
 }
 
+std::optional<Extent> Pool::TakeWarmExtent(uint64_t size) {
+  const std::optional<Extent> extent = warm_.Take(size);
+  least_warm_bytes_ = std::min(least_warm_bytes_, warm_.bytes());
+  return extent;
+}
+
+BlockPtr Pool::TakeWarm(uint64_t size) {
+  const std::optional<Extent> extent = TakeWarmExtent(size);
+  return extent.has_value() ? Carve(*extent, {size}).front() : nullptr;
+}
+
 bool Pool::TryAllocate(const std::vector<uint64_t>& sizes, Done<Blocks> done) {
   const uint64_t total = std::reduce(sizes.begin(), sizes.end());
-  if (const std::optional<Extent> extent = warm_.Take(total)) {
-    least_warm_bytes_ = std::min(least_warm_bytes_, warm_.bytes());
+  if (const std::optional<Extent> extent = TakeWarmExtent(total)) {
     done(Carve(*extent, sizes));
     return true;
   }

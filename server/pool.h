@@ -115,6 +115,9 @@ class Pool {
   // blocks: at once, or later if memory must be committed.
   bool TryAllocate(const std::vector<uint64_t>& sizes, Done<Blocks> done);
 
+  // Returns a block if one can be had without committing memory, or null.
+  BlockPtr TakeWarm(uint64_t size);
+
   // Returns null if the segment is not in this pool.
   const Region* FindRegion(uint64_t segment_id) const;
 
@@ -142,6 +145,7 @@ class Pool {
     uint64_t quarantined = 0;
   };
 
+  std::optional<Extent> TakeWarmExtent(uint64_t size);
   Blocks Carve(Extent extent, const std::vector<uint64_t>& sizes);
   void Free(Extent extent, bool tainted = false);
   void Quarantine(Extent extent);

@@ -7,6 +7,7 @@ namespace tensorlend::internal {
 void Session::Hold(const BlockPtr& block) {
   Held& held = holds_[block->id()];
   held.block = block;
+  held.inherited = false;
   ++held.count;
   ++hold_count_;
   if (block->device().type == DeviceType::kCuda &&
@@ -31,14 +32,18 @@ BlockPtr Session::Find(uint64_t block_id) const {
 void Session::InheritHolds(const Session& parent) {
   for (const auto& [id, held] : parent.holds_) {
     if (held.block->device().type == DeviceType::kCuda) continue;
-    holds_[id] = held;
+    holds_[id] = {held.block, held.count, /*inherited=*/true};
     hold_count_ += held.count;
   }
 }
 
 void Session::TaintDeviceBlocks() {
   for (const auto& [id, held] : holds_) {
-    if (held.block->device().type != DeviceType::kCpu) held.block->Taint();
+    const DeviceType type = held.block->device().type;
+    // A forked child cannot use CUDA.
+    const bool cpu_only = type == DeviceType::kCpu ||
+                          (type == DeviceType::kCudaHost && held.inherited);
+    if (!cpu_only) held.block->Taint();
   }
 }
 

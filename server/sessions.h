@@ -59,6 +59,7 @@ class Session {
   struct Held {
     BlockPtr block;
     uint64_t count = 0;
+    bool inherited = false;  // And not granted again since.
   };
 
   Kind kind_;

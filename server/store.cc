@@ -43,6 +43,7 @@ void Store::Remove(const StoredValue& value) {
   by_scope_.erase({value.scope, serial});
   by_expiry_.erase({value.expires, serial});
   Account(value, /*adding=*/false);
+  on_remove_(serial);
   by_serial_.erase(serial);  // Last: this may destroy `value`.
 }
 

@@ -2,6 +2,7 @@
 #define TENSORLEND_SERVER_STORE_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -58,7 +59,8 @@ class Store {
   // The bytes in stored values, by device and publisher.
   using Ledger = std::map<std::pair<Device, std::string>, uint64_t>;
 
-  explicit Store(EventLoop& loop) : loop_(loop) {}
+  Store(EventLoop& loop, std::function<void(uint64_t serial)> on_remove)
+      : loop_(loop), on_remove_(std::move(on_remove)) {}
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
   ~Store() { loop_.Cancel(expiry_timer_); }
@@ -87,6 +89,7 @@ class Store {
   void ScheduleExpiry();
 
   EventLoop& loop_;
+  std::function<void(uint64_t)> on_remove_;
   // Trees, not hash tables: a rehash of a million entries would stall the loop.
   absl::btree_map<uint64_t, ValuePtr> by_serial_;
   absl::btree_map<std::string_view, uint64_t> by_name_;

@@ -22,9 +22,11 @@ _NAME = "tensorlend-gpu-bundle"
 _MIB = 1 << 20
 _SIZE_LIMIT = 60 * _MIB
 _SOURCES = (
+    "proto/tensorlend/v1/*.proto",
     "tests/benchmarks/*.py",
     "tests/python/conftest.py",
     "tests/python/devices/**/*",
+    "tests/python/stubs.py",
     "tests/python/support.py",
 )
 # The machine may lack pytest-timeout, so a stuck test prints its stacks and `run` ends it.

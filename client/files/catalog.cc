@@ -4,12 +4,12 @@
 #include <system_error>
 
 #include "absl/strings/match.h"
-#include "client/files/errors.h"
 #include "client/files/format.h"
 #include "client/files/npy.h"
 #include "client/files/npz.h"
 #include "client/files/safetensors.h"
 #include "client/files/shards.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

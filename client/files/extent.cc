@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "client/files/errors.h"
 #include "common/bounds.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "client/files/input_file.h"
+#include "common/files/input_file.h"
 
 namespace tensorlend::internal {
 

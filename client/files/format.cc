@@ -6,9 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "client/files/errors.h"
 #include "client/files/little_endian.h"
 #include "client/files/npy.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/files/errors.h"
 #include "common/bounds.h"
+#include "common/files/errors.h"
 
 namespace tensorlend::internal {
 namespace {

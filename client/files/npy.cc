@@ -8,9 +8,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "client/files/errors.h"
 #include "client/files/little_endian.h"
 #include "common/bounds.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

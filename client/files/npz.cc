@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "absl/strings/strip.h"
-#include "client/files/errors.h"
 #include "client/files/npy.h"
 #include "client/files/zip.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -10,8 +10,8 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
-#include "client/files/errors.h"
 #include "client/files/extent.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {

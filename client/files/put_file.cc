@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "client/files/catalog.h"
-#include "client/files/errors.h"
 #include "client/files/meter.h"
 #include "client/tensor_state.h"
 #include "common/clock.h"
+#include "common/files/errors.h"
 #include "common/host_copy.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -206,5 +206,7 @@ absl::StatusOr<std::string> PutFile(Client& client,
   TL_RETURN_IF_ERROR(internal::Within(context, ref.status()));
   return ref;
 }
+
+int FileErrno(const absl::Status& status) { return internal::ErrnoOf(status); }
 
 }  // namespace tensorlend

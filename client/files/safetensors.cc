@@ -8,10 +8,10 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "client/files/errors.h"
 #include "client/files/json_walk.h"
 #include "client/files/little_endian.h"
 #include "common/bounds.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

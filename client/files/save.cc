@@ -2,12 +2,12 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
-#include "client/files/errors.h"
 #include "client/files/format.h"
 #include "client/files/npy.h"
 #include "client/files/npz.h"
 #include "client/files/output_file.h"
 #include "client/files/safetensors.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "tensorlend/files.h"

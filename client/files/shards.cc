@@ -5,11 +5,11 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "client/files/errors.h"
 #include "client/files/format.h"
 #include "client/files/json_walk.h"
 #include "client/files/safetensors.h"
 #include "common/bounds.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/files/errors.h"
 #include "client/files/little_endian.h"
 #include "common/bounds.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -3,8 +3,8 @@ set(package ${PROJECT_BINARY_DIR}/python/tensorlend)
 
 nanobind_add_module(tensorlend_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   NB_DOMAIN tensorlend
-  bind_client.cc bind_files.cc bind_tensor.cc buffers.cc capsules.cc interpreter.cc module.cc
-  write_fault.cc)
+  bind_client.cc bind_files.cc bind_models.cc bind_tensor.cc buffers.cc capsules.cc
+  conversions.cc interpreter.cc module.cc write_fault.cc)
 set_target_properties(tensorlend_core PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_compile_definitions(tensorlend_core PRIVATE TENSORLEND_VERSION="${PROJECT_VERSION}")

@@ -8,30 +8,12 @@
 
 #include "absl/strings/str_format.h"
 #include "client/python/bindings.h"
-#include "common/messages.h"
-#include "common/ref.h"
+#include "client/python/conversions.h"
 #include "common/text.h"
 #include "tensorlend/client.h"
 
 namespace tensorlend::python {
 namespace {
-
-// None is for ever.
-absl::Duration Seconds(std::string_view what, nb::handle seconds) {
-  if (seconds.is_none()) return absl::InfiniteDuration();
-  double number = 0;
-  if (!nb::try_cast(seconds, number)) {
-    Raise(absl::InvalidArgumentError(
-        absl::StrFormat("The %s must be a number of seconds or None, not %s.",
-                        what, nb::inst_name(seconds).c_str())));
-  }
-  return Check(internal::ReadSeconds(what, number));
-}
-
-std::optional<Device> OptionalDevice(nb::handle name) {
-  if (name.is_none()) return std::nullopt;
-  return Check(ParseDevice(Text("device", name)));
-}
 
 Mode ParseMode(nb::handle mode) {
   const std::string name = Text("mode", mode);
@@ -41,30 +23,6 @@ Mode ParseMode(nb::handle mode) {
   Raise(absl::InvalidArgumentError(
       absl::StrFormat(R"(The mode is %s; it must be "r", "c" or "r+".)",
                       internal::Quote(name))));
-}
-
-// `value` is a Tensor, or a dict of them.
-Value ValueFromPython(nb::handle value) {
-  if (!nb::isinstance<nb::dict>(value)) return nb::cast<const Tensor&>(value);
-  std::vector<Bundle::Member> members;
-  for (const auto [name, tensor] : nb::borrow<nb::dict>(value)) {
-    members.emplace_back(Text("member name", name),
-                         nb::cast<const Tensor&>(tensor));
-  }
-  return Bundle(std::move(members));
-}
-
-// A Tensor, or for a bundle, (members, ref, meta).
-nb::object ValueToPython(Value value) {
-  if (auto* tensor = std::get_if<Tensor>(&value)) {
-    return ToPython(std::move(*tensor));
-  }
-  const Bundle& bundle = std::get<Bundle>(value);
-  const nb::dict members;
-  for (const auto& [name, tensor] : bundle) {
-    members[nb::cast(name)] = ToPython(tensor);
-  }
-  return nb::make_tuple(members, bundle.ref(), bundle.meta());
 }
 
 Client Connect(nb::handle address, nb::handle name, nb::handle timeout) {
@@ -79,16 +37,10 @@ std::string Put(Client& self, nb::handle value, nb::handle name,
                 nb::handle device, nb::handle meta, nb::handle ttl, bool scoped,
                 bool is_mutable, nb::handle timeout, nb::handle stream,
                 double linger) {
-  PutOptions options = {.name = Text("name", name),
-                        .device = OptionalDevice(device),
-                        .meta = Text("metadata", meta),
-                        .scoped = scoped,
-                        .linger = absl::Seconds(linger),
-                        .is_mutable = is_mutable,
-                        .timeout = Seconds("timeout", timeout),
-                        .stream = StreamFromPython(stream)};
-  if (!name.is_none()) Check(internal::CheckName(options.name));
-  if (!ttl.is(nb::ellipsis())) options.ttl = Seconds("ttl", ttl);
+  PutOptions options =
+      MakePutOptions(name, device, meta, ttl, scoped, is_mutable, timeout);
+  options.linger = absl::Seconds(linger);
+  options.stream = StreamFromPython(stream);
   const Value tensors = ValueFromPython(value);
   return CheckWithoutGil([&] { return self.Put(tensors, options); });
 }
@@ -148,6 +100,7 @@ nb::dict GetStats(Client& self) {
   out["values"] = stats.values;
   out["leases"] = stats.leases;
   out["waiters"] = stats.waiters;
+  out["runs"] = stats.runs;
   out["devices"] = devices;
   out["clients"] = clients;
   return out;

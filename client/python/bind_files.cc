@@ -5,11 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "client/python/bindings.h"
+#include "client/python/conversions.h"
 #include "common/clock.h"
-#include "common/messages.h"
-#include "common/ref.h"
 #include "tensorlend/files.h"
 
 namespace tensorlend::python {
@@ -51,49 +49,12 @@ class Reporter {
   bool raised_ = false;
 };
 
-// Like Check, but raises an OSError for the system's errors.
-void CheckFile(const absl::Status& status) {
-  const int number = FileErrno(status);
-  if (number == 0) return Check(status);
-  const std::string_view message = status.message();
-  const nb::object error =
-      nb::module_::import_("tensorlend._files")
-          .attr("from_errno")(number,
-                              nb::bytes(message.data(), message.size()));
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  throw nb::python_error();
-}
-
-std::filesystem::path Path(const nb::bytes& path) {
-  return std::string(path.c_str(), path.size());
-}
-
-// None is for ever.
-absl::Duration Seconds(std::string_view what, nb::handle seconds) {
-  if (seconds.is_none()) return absl::InfiniteDuration();
-  double number = 0;
-  if (!nb::try_cast(seconds, number)) {
-    Raise(absl::InvalidArgumentError(
-        absl::StrFormat("The %s must be a number of seconds or None, not %s.",
-                        what, nb::inst_name(seconds).c_str())));
-  }
-  return Check(internal::ReadSeconds(what, number));
-}
-
 std::string PutPath(Client& client, const nb::bytes& path, nb::handle name,
                     nb::handle device, nb::handle meta, nb::handle ttl,
                     bool scoped, bool is_mutable, nb::handle timeout,
                     nb::handle progress) {
-  PutOptions options = {.name = Text("name", name),
-                        .meta = Text("metadata", meta),
-                        .scoped = scoped,
-                        .is_mutable = is_mutable,
-                        .timeout = Seconds("timeout", timeout)};
-  if (!name.is_none()) Check(internal::CheckName(options.name));
-  if (!device.is_none()) {
-    options.device = Check(ParseDevice(Text("device", device)));
-  }
-  if (!ttl.is(nb::ellipsis())) options.ttl = Seconds("ttl", ttl);
+  const PutOptions options =
+      MakePutOptions(name, device, meta, ttl, scoped, is_mutable, timeout);
   const std::filesystem::path file = Path(path);
   absl::StatusOr<std::string> ref;
   {

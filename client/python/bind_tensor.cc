@@ -64,6 +64,7 @@ void BindProperties(nb::class_<Tensor>& type) {
                          TensorState::Of(self).view.byte_strides;
                      return std::vector(strides.begin(), strides.end());
                    })
+      .def_prop_ro("_compact", &Tensor::is_row_major)
       .def_prop_ro("_ref", &Tensor::ref)
       .def_prop_ro("_meta", &Tensor::meta)
       .def_prop_ro("_address",
@@ -110,7 +111,12 @@ void BindConversions(nb::class_<Tensor>& type) {
       .def("_await_producers",
            [](const Tensor& self) {
              const TensorState& state = TensorState::Of(self);
-             if (!state.MayBeUnfinished()) return;
+             // What is published is finished, or mutable and so unsynchronised.
+             const bool published =
+                 state.lease != nullptr &&
+                 (state.readonly ||
+                  state.lease->state() != internal::Lease::State::kFresh);
+             if (published || !state.MayBeUnfinished()) return;
              CheckWithoutGil([&] {
                return internal::WaitForDevice(state.memory_device());
              });

@@ -10,6 +10,7 @@
 namespace tensorlend::python {
 
 void BindTensor(nb::module_& module);
+void BindModels(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindFiles(nb::module_& module);
 

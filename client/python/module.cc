@@ -7,5 +7,6 @@ NB_MODULE(_core, module) {
   module.attr("VERSION") = TENSORLEND_VERSION;
   tensorlend::python::BindTensor(module);
   tensorlend::python::BindClient(module);
+  tensorlend::python::BindModels(module);
   tensorlend::python::BindFiles(module);
 }

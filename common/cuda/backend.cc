@@ -38,6 +38,13 @@ class DeviceRange final : public Mapping {
   DeviceRange& operator=(const DeviceRange&) = delete;
   ~DeviceRange() override { Free().IgnoreError(); }
 
+  static absl::StatusOr<std::unique_ptr<Mapping>> Allocate(Gpu& gpu,
+                                                           uint64_t size) {
+    CUdeviceptr address = 0;
+    TL_RETURN_IF_ERROR(TL_CUDA(cuMemAlloc_v2, &address, size));
+    return std::make_unique<DeviceRange>(gpu, address, size, Kind::kAllocated);
+  }
+
   // The mapping keeps the memory alive after `handle` is released.
   static absl::StatusOr<std::unique_ptr<Mapping>> Map(
       Gpu& gpu, CUmemGenericAllocationHandle handle, uint64_t size,
@@ -131,12 +138,10 @@ class CudaRegion final : public Region {
   }
 
   absl::Status AllocateLegacy() {
-    CUdeviceptr address = 0;
-    TL_RETURN_IF_ERROR(TL_CUDA(cuMemAlloc_v2, &address, size_));
-    range_ = std::make_unique<DeviceRange>(gpu_, address, size_,
-                                           DeviceRange::Kind::kAllocated);
+    TL_ASSIGN_OR_RETURN(range_, DeviceRange::Allocate(gpu_, size_));
     CUipcMemHandle handle = {};
-    TL_RETURN_IF_ERROR(TL_CUDA(cuIpcGetMemHandle, &handle, address));
+    TL_RETURN_IF_ERROR(
+        TL_CUDA(cuIpcGetMemHandle, &handle, ToDevicePointer(data())));
     ipc_handle_.assign(handle.reserved, sizeof(handle.reserved));
     return absl::OkStatus();
   }
@@ -223,6 +228,13 @@ absl::StatusOr<std::unique_ptr<MemoryBackend>> MakeCudaBackend(
                                CU_MEM_ALLOC_GRANULARITY_RECOMMENDED));
   }
   return std::make_unique<Backend>(*gpu, legacy_ipc, granularity);
+}
+
+absl::StatusOr<std::unique_ptr<Mapping>> AllocateOnGpu(int ordinal,
+                                                       uint64_t size) {
+  TL_ASSIGN_OR_RETURN(Gpu * gpu, Gpu::Find(ordinal));
+  TL_ASSIGN_OR_RETURN(const Gpu::Scope scope, gpu->Enter());
+  return DeviceRange::Allocate(*gpu, size);
 }
 
 absl::StatusOr<uint64_t> GpuMemoryBytes(int ordinal) {

@@ -16,6 +16,10 @@ namespace tensorlend::internal {
 absl::StatusOr<std::unique_ptr<MemoryBackend>> MakeCudaBackend(int ordinal,
                                                                bool legacy_ipc);
 
+// Memory on a GPU that is not for sharing.
+absl::StatusOr<std::unique_ptr<Mapping>> AllocateOnGpu(int ordinal,
+                                                       uint64_t size);
+
 absl::StatusOr<uint64_t> GpuMemoryBytes(int ordinal);
 
 // Shared host memory that each process pins when it first uses it as cuda_host.

@@ -63,6 +63,7 @@ absl::Status QueueGpuCopy(int ordinal, std::optional<Stream> stream,
   TL_ASSIGN_OR_RETURN(Gpu * gpu, Gpu::Find(ordinal));
   TL_ASSIGN_OR_RETURN(const Gpu::Scope scope, gpu->Enter());
   CUstream queue = Resolve(stream);
+  TL_RETURN_IF_ERROR(CheckNotCapturing(queue));
   if (!source.compact()) return QueueGather(*gpu, queue, source, target);
 
   const size_t size = source.spec.nbytes;
@@ -87,6 +88,7 @@ absl::Status QueueGpuCopy(int ordinal, std::optional<Stream> stream,
 absl::Status WaitForGpuCopies(int ordinal, std::optional<Stream> stream) {
   TL_ASSIGN_OR_RETURN(Gpu * gpu, Gpu::Find(ordinal));
   TL_ASSIGN_OR_RETURN(const Gpu::Scope scope, gpu->Enter());
+  TL_RETURN_IF_ERROR(CheckNotCapturing(Resolve(stream)));
   return TL_CUDA(cuStreamSynchronize, Resolve(stream));
 }
 

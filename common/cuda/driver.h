@@ -53,6 +53,7 @@
   X(cuMemcpyPeerAsync)              \
   X(cuModuleGetFunction)            \
   X(cuModuleLoadData)               \
+  X(cuStreamIsCapturing)            \
   X(cuStreamSynchronize)            \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -55,6 +55,7 @@ absl::StatusOr<std::unique_ptr<StreamMark>> StreamMark::Record(Device device,
                                      ? Gpu::Find(device.index)
                                      : Gpu::ForHostMemory());
   TL_ASSIGN_OR_RETURN(const Gpu::Scope scope, gpu->Enter());
+  TL_RETURN_IF_ERROR(CheckNotCapturing(static_cast<CUstream>(stream)));
   CUevent event = nullptr;
   TL_RETURN_IF_ERROR(TL_CUDA(cuEventCreate, &event,
                              CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC));

@@ -119,4 +119,13 @@ absl::StatusOr<CUfunction> Gpu::GatherKernel() {
   return gather_;
 }
 
+absl::Status CheckNotCapturing(CUstream stream) {
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  TL_RETURN_IF_ERROR(TL_CUDA(cuStreamIsCapturing, stream, &capture));
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "The stream is capturing a graph, so nothing can wait for it. Name it "
+      "after the graph has been launched.");
+}
+
 }  // namespace tensorlend::internal

@@ -65,6 +65,9 @@ class Gpu {
   CUfunction gather_ = nullptr;
 };
 
+// Fails if work queued on `stream` now would only be captured. Needs a scope.
+absl::Status CheckNotCapturing(CUstream stream);
+
 }  // namespace tensorlend::internal
 
 #endif  // TENSORLEND_COMMON_CUDA_GPU_H_

@@ -23,7 +23,8 @@ METHOD = (
     "tensor, has dropped it and has replied through a pipe. Ours is a `put` of a shared tensor and "
     "a waiting `take`, with streams named. The peer's is a CUDA tensor sent through a "
     "`torch.multiprocessing` pipe. Both reuse one warm allocation, and neither reads the data "
-    "while timed; it is checked first. `put` is of a private tensor, beside `Tensor.copy_` and a "
+    "while timed; it is checked first. The row with a new buffer adds an `empty`, its export to "
+    "torch, and the wait for its stream. `put` is of a private tensor, beside `Tensor.copy_` and a "
     "synchronise."
 )
 
@@ -94,6 +95,12 @@ def _hand_offs(client: tl.Client, rounds: int) -> Iterator[Row]:
         pipes[1].send((tensor, check))
         return pipes[1].recv()
 
+    def fresh() -> None:
+        buffer = client.empty(_SMALL, "uint8", _DEVICE)
+        buffer.torch()
+        buffer.release_after(0)
+        ours(buffer)
+
     def samplers(size: int) -> list[Callable[[], float]]:
         shared = client.empty(size, "uint8", _DEVICE)
         shared.torch().fill_(7)
@@ -103,8 +110,8 @@ def _hand_offs(client: tl.Client, rounds: int) -> Iterator[Row]:
         return [_timed(lambda: ours(shared)), _timed(lambda: peers(private))]
 
     try:
-        small, small_peer, large, large_peer = interleave(
-            rounds, *samplers(_SMALL), *samplers(_LARGE)
+        small, small_peer, large, large_peer, new = interleave(
+            rounds, *samplers(_SMALL), *samplers(_LARGE), _timed(fresh)
         )
     finally:
         for process in processes:
@@ -112,6 +119,7 @@ def _hand_offs(client: tl.Client, rounds: int) -> Iterator[Row]:
             process.join()
     yield compare("GPU hand-off of 1 GiB", large, small, "of 4 KiB", 1.2)
     yield compare("GPU hand-off of 4 KiB", small, small_peer, "torch.multiprocessing", 0.1)
+    yield compare("The same, with a new buffer", new, small_peer, "torch.multiprocessing", 0.1)
     yield compare("GPU hand-off of 1 GiB", large, large_peer, "torch.multiprocessing", 0.1)
 
 

@@ -93,6 +93,20 @@ extern "C" CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   return CUDA_SUCCESS;
 }
 
+extern "C" CUresult cuStreamIsCapturing(CUstream stream,
+                                        CUstreamCaptureStatus* status) {
+  FAKE_CUDA_ENTER();
+  std::shared_ptr<Stream> queue;
+  FAKE_CUDA_TRY(FindStream(stream, queue));
+  if (status == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  if (queue->capture) {
+    *status = queue->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                          : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  }
+  return CUDA_SUCCESS;
+}
+
 extern "C" CUresult cuGraphDestroy(CUgraph graph) {
   FAKE_CUDA_ENTER();
   return driver().graphs.erase(graph) > 0 ? CUDA_SUCCESS

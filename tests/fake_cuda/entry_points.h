@@ -55,6 +55,7 @@ inline constexpr std::string_view kEntryPoints[] = {
     "cuStreamWaitEvent",
     "cuStreamBeginCapture_v2",
     "cuStreamEndCapture",
+    "cuStreamIsCapturing",
     "cuGraphDestroy",
     "cuThreadExchangeStreamCaptureMode",
     "cuEventCreate",

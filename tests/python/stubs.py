@@ -10,7 +10,7 @@ from support import ROOT
 import tensorlend
 
 _directory = tempfile.TemporaryDirectory()
-_protos = [str(path) for path in (ROOT / "proto").rglob("*.proto")]
+_protos = [str(path) for path in (ROOT / "proto/tensorlend/v1").glob("*.proto")]
 _outputs = [f"--{kind}_out={_directory.name}" for kind in ("python", "grpc_python")]
 assert protoc.main(["protoc", f"-I{ROOT / 'proto'}", *_outputs, *_protos]) == 0
 tensorlend.__path__.append(str(Path(_directory.name, "tensorlend")))

@@ -127,6 +127,11 @@ def test_a_capsules_offset_and_null_strides_are_honoured(client):
     assert stored.numpy().tolist() == [[8, 9, 10, 11], [12, 13, 14, 15]]
 
 
+def test_a_negative_stride_that_was_divided_as_unsigned_is_understood():
+    reversed_ = tl.from_dlpack(capsule((3,), strides=((2**64 - 8) // 4,), byte_offset=60))
+    assert reversed_.numpy().tolist() == [15, 13, 11]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -71,6 +71,16 @@ struct GetOptions {
   absl::Duration timeout;
 };
 
+struct RunOptions {
+  // By default, all that can be shared. The result's metadata then lists the
+  // others under "unsupported_outputs".
+  std::vector<std::string> outputs;
+  // Where to have the outputs; by default, where the model runs. A GPU must be
+  // the one that the model runs on.
+  std::optional<Device> device;
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
 // The fields are those of StatsResponse, in proto/tensorlend/v1/store.proto.
 struct Stats {
   struct OfDevice {
@@ -95,6 +105,7 @@ struct Stats {
   uint64_t values = 0;
   uint64_t leases = 0;
   uint64_t waiters = 0;
+  uint64_t runs = 0;
   std::vector<OfDevice> devices;
   std::vector<OfClient> clients;
 };
@@ -139,6 +150,14 @@ class Client {
   // Gets and deletes in one step. A take that fails leaves the value in place.
   absl::StatusOr<Value> Take(std::string_view key,
                              const GetOptions& options = {});
+
+  // Runs, in the daemon, a model from PutModel. `inputs` get there as they
+  // would by Put, so a buffer becomes read-only. A single tensor, or members
+  // named "0", "1" and so on, go by position. The outputs are read-only views.
+  // Fails with NotFound, ResourceExhausted, DeadlineExceeded, or
+  // InvalidArgument saying what the model expects.
+  absl::StatusOr<Bundle> Run(std::string_view model, const Value& inputs,
+                             const RunOptions& options = {});
 
   // Views of the value stay valid. Fails with NotFound.
   absl::Status Delete(std::string_view key);

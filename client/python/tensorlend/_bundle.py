@@ -36,6 +36,10 @@ class Bundle(Mapping[str, Tensor]):
                 self._members[key] if isinstance(key, str) else self._ordered[operator.index(key)]
             )
         except (LookupError, TypeError):
+            unsupported = self.meta.get("unsupported_outputs")
+            if isinstance(unsupported, dict) and str(key) in unsupported:
+                problem = f"The output {key!r} is unsupported: it is {unsupported[str(key)]}."
+                raise NotFoundError(problem) from None
             raise NotFoundError(f"{self!r} has no member {key!r}.") from None
 
     def __contains__(self, name: object) -> bool:

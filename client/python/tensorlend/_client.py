@@ -7,13 +7,16 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
-from typing import Any, Literal, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex
 
-from tensorlend import _core, _files, _meta, _sources
+from tensorlend import _core, _files, _local_run, _meta, _models, _sources
 from tensorlend._bundle import Bundle
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
 from tensorlend._names import device_name, dtype_name, stream_address
 from tensorlend._tensor import Tensor
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 Mode = Literal["r", "c", "r+"]
 
@@ -26,6 +29,12 @@ def _dims(shape: Any) -> list[int]:
     if any(n.bit_length() > 63 for n in dims):
         raise InvalidArgumentError(f"The shape {dims} is too large: it overflows 64 bits.")
     return dims
+
+
+def _bundle(members: dict[str, Tensor], ref: str, meta: str) -> Bundle:
+    bundle = Bundle(members)
+    bundle._ref, bundle._meta = ref, meta
+    return bundle
 
 
 def _ref_of(value: str | Tensor | Bundle | None) -> str | None:
@@ -141,11 +150,7 @@ class Client:
         target = None if device is None else device_name(device)
         after = None if newer_than is None else _ref_of(newer_than)
         value = self._native.fetch(key, mode, target, after, timeout, take)
-        if not isinstance(value, tuple):
-            return value
-        bundle = Bundle(value[0])
-        bundle._ref, bundle._meta = value[1:]
-        return bundle
+        return _bundle(*value) if isinstance(value, tuple) else value
 
     # The result is Any, not `Tensor | Bundle`: the caller knows which it put.
     def get(
@@ -196,6 +201,65 @@ class Client:
     ) -> Tensor:
         """Returns a writable shared buffer, with unspecified contents. Fill it, then put it."""
         return self._native.empty(_dims(shape), dtype_name(dtype), device_name(device), timeout)
+
+    def put_model(
+        self,
+        path: _files.Path,
+        name: str | None = None,
+        *,
+        device: object = "cpu",
+        providers: _models.Providers | None = None,
+        meta: Mapping[str, Any] | None = None,
+        ttl: float | EllipsisType | None = ...,
+        scoped: bool = False,
+        timeout: float | None = 0,
+    ) -> str:
+        """Optimises an ONNX model for `device`, and publishes graph and weights as one value.
+
+        Needs onnxruntime. `providers` gives options to that device's providers. The other
+        arguments are put's.
+        """
+        text, target = _meta.encode(meta), device_name(device)
+        with _models.optimised(path, target, providers) as optimised:
+            return _core.put_optimised_model(
+                self._native, optimised, name, target, text, ttl, bool(scoped), timeout
+            )
+
+    def session(
+        self,
+        model: str,
+        sess_options: onnxruntime.SessionOptions | None = None,
+        providers: _models.Providers | None = None,
+    ) -> onnxruntime.InferenceSession:
+        """Returns a session over a model's shared weights. It stays on that version, its `ref`.
+
+        `sess_options` are changed, and serve only one session.
+        """
+        return _models.open_session(model, self.get(model), sess_options, providers)
+
+    def run(
+        self,
+        model: str | onnxruntime.InferenceSession,
+        inputs: object,
+        outputs: str | Iterable[str] | None = None,
+        device: object = None,
+        timeout: float | None = None,
+    ) -> Bundle:
+        """Runs a model, and returns its outputs as read-only views of shared memory.
+
+        Args:
+            model: A name or ref, to run in the daemon; or a session, to run in this thread.
+            inputs: Whatever put takes. One tensor, or a list, goes by position.
+            outputs: By default, all that can be shared.
+            device: Where to have the outputs. A GPU must be the one that the model runs on.
+            timeout: When to end the run and raise TimeoutError.
+        """
+        names = [outputs] if isinstance(outputs, str) else [*(outputs or ())]
+        target = None if device is None else device_name(device)
+        tensors = _sources.borrow(inputs, on_copy=self._count_copy)
+        if hasattr(model, "run_with_iobinding"):
+            return _local_run.run(self, model, tensors, names, target, timeout)
+        return _bundle(*_core.run(self._native, model, tensors, names, target, timeout))
 
     def delete(self, name_or_ref: str) -> None:
         """Removes a value, or raises KeyError. Views of it stay valid."""

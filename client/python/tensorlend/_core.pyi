@@ -8,6 +8,7 @@ from typing import Any, Self
 from tensorlend import _tensor
 
 VERSION: str
+PLACEHOLDER_FOLDER: str
 
 class Tensor:
     @property
@@ -28,6 +29,8 @@ class Tensor:
     def _address(self) -> str | None: ...
     @property
     def _byte_strides(self) -> list[int]: ...
+    @property
+    def _compact(self) -> bool: ...
     @property
     def _mutable(self) -> bool: ...
     def data_ptr(self) -> int: ...
@@ -101,3 +104,27 @@ def from_buffer(source: object, dtype: str | None = None) -> _tensor.Tensor | No
 def from_address(
     address: int, onnx_type: int, shape: list[int], keep: object, /
 ) -> _tensor.Tensor: ...
+def check_model_file(path: bytes, /) -> None: ...
+def put_optimised_model(
+    client: Client,
+    path: bytes,
+    name: str | None,
+    device: str,
+    meta: str | None,
+    ttl: float | EllipsisType | None,
+    scoped: bool,
+    timeout: float | None,
+    /,
+) -> str: ...
+def prepare_graph(
+    key: str, members: dict[str, _tensor.Tensor], /
+) -> tuple[bytes, list[str], str]: ...
+def run(
+    client: Client,
+    model: str,
+    inputs: _tensor.Tensor | dict[str, _tensor.Tensor],
+    outputs: list[str],
+    device: str | None,
+    timeout: float | None,
+    /,
+) -> tuple[dict[str, _tensor.Tensor], str, str]: ...

@@ -127,6 +127,8 @@ def serve(
     npu_memory_limit: int | str | None = None,
     cuda_legacy_ipc: bool = False,
     npu: str | None = None,
+    onnxruntime: str | os.PathLike[str] | None = None,
+    concurrent_runs: int | None = None,
 ) -> Daemon:
     """Starts a private daemon, and sets $TENSORLEND_ADDRESS for this process and its children.
 
@@ -143,5 +145,7 @@ def serve(
         "npu-memory-limit": npu_memory_limit,
         "cuda-legacy-ipc": cuda_legacy_ipc or None,
         "npu": npu,
+        "onnxruntime": onnxruntime,
+        "concurrent-runs": concurrent_runs,
     }
     return Daemon([f"--{flag}={value}" for flag, value in values.items() if value is not None])

@@ -30,6 +30,9 @@ def dtype_name(dtype: object) -> str:
 def device_name(device: object) -> str:
     """Returns the name for a string or a torch device."""
     if isinstance(device, str) or type(device).__module__ == "torch":
+        torch = sys.modules.get("torch")
+        if str(device) == "cuda" and torch is not None and torch.cuda.is_initialized():
+            return f"cuda:{torch.cuda.current_device()}"
         return str(device)
     raise UnsupportedTypeError(
         f'{device!r} is not a device. Pass a name such as "cpu", or a torch device.'

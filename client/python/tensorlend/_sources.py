@@ -101,7 +101,9 @@ def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None, stream: int | No
     if _is_instance(source, "numpy", "generic"):
         return _from_numpy(sys.modules["numpy"].asarray(source))
     if _is_instance(source, "torch", "Tensor"):
-        return _from_exporter(_exportable(source, on_copy), False, stream)
+        # torch exports only from its current GPU.
+        with sys.modules["torch"].cuda.device_of(source):
+            return _from_exporter(_exportable(source, on_copy), False, stream)
     if _is_from(source, "onnxruntime", "OrtValue"):
         return _from_ortvalue(source)
     if hasattr(source, "__dlpack__"):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _CPU = (1, 0)
 _CUDA = 2
 _NO_STREAM = -1
+_LEGACY_STREAM = 1
 
 
 class Tensor(_core.Tensor):
@@ -27,7 +28,7 @@ class Tensor(_core.Tensor):
     value is deleted, the client is closed, or the producer or the daemon has died.
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_last_stream")
     __module__ = "tensorlend"
 
     def __init__(self) -> None:
@@ -109,11 +110,16 @@ class Tensor(_core.Tensor):
         try:
             tensor, copied = self._for_export(dl_device, copy)
             if stream != _NO_STREAM and not copied:
-                # Published data is finished, which is safe on any stream. Make the rest so too.
-                tensor._await_producers()
+                tensor._make_safe_on(stream or _LEGACY_STREAM)
             return tensor._capsule(versioned, copied)
         except InvalidArgumentError as error:
             raise ExportError(str(error)) from None
+
+    def _make_safe_on(self, stream: int) -> None:
+        """Waits for whoever may still be writing, unless that is the same stream."""
+        if getattr(self, "_last_stream", None) != stream:
+            self._await_producers()
+        self._last_stream = stream
 
     def _for_export(
         self, dl_device: tuple[int, int] | None, copy: bool | None

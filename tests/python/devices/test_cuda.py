@@ -1,5 +1,6 @@
 """What is particular to CUDA, apart from ordering."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -66,6 +67,14 @@ def test_gpus_are_identified_by_uuid(fake_cuda, client):
         assert uuid in message
         assert "on the CPU instead" in message
     assert client.get("on Y").device == "cuda:1"
+
+
+def test_a_client_that_sees_no_gpu_is_told_which_and_can_use_the_cpu(client):
+    client.put(GRID, "x", device="cuda:0")
+    code = 'c = tl.connect(); say(c.get("x", device="cpu").numpy().sum()); c.get("x")'
+    result = run(code, env=visible(""), check=False)
+    assert result.stdout == "276\n"
+    assert client.stats()["devices"]["cuda:0"]["uuid"] in result.stderr
 
 
 def test_a_gpu_that_the_daemon_cannot_see_is_named(fake_cuda, monkeypatch):
@@ -204,13 +213,21 @@ def test_a_forked_child_has_no_gpu_views_and_holds_none(client):
 
 
 def test_pinned_memory_is_registered_once_and_only_by_those_who_ask(fake_cuda, client):
-    client.put(GRID, "x", device="cuda_host")
+    run('tl.connect().put(np.ones(3), "x", device="cuda_host")')
     before = fake_cuda.count("cuMemHostRegister_v2")
     alias = client.get("x", device="cpu")
     assert fake_cuda.count("cuMemHostRegister_v2") == before
     views = [client.get("x") for _ in range(3)]
     assert fake_cuda.count("cuMemHostRegister_v2") == before + 1
     assert np.asarray(views[0]).ctypes.data == alias.data_ptr()
+
+
+def test_a_pinned_buffer_is_still_pinned_once_it_is_published(fake_cuda, client):
+    buffer = client.empty(1, device="cuda_host")
+    client.put(buffer)
+    flags = ctypes.c_uint()
+    fake_cuda.call("cuMemHostGetFlags", ctypes.byref(flags), ctypes.c_void_p(buffer.data_ptr()))
+    assert flags.value & 1  # Portable.
 
 
 @pytest.mark.parametrize(

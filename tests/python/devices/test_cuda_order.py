@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cuda_driver import read
-from support import Peer, wait_for_stats
+from support import Peer, run, wait_for_stats, wait_until
 
 import tensorlend as tl
 
@@ -17,7 +17,7 @@ READER = f"""
     say("ready")
     for i in range(rounds):
         frame = c.take(f"frame {{i}}", timeout=60)
-        cuda.work(0.2 if i < 2 else 0.002, stream)
+        cuda.work(0.2 if i == 1 else 0.002 * (i > 0), stream)
         cuda.copy(log + i * frame.nbytes, frame.data_ptr(), frame.nbytes, stream)
         if sys.argv[2] == "True":
             frame.release_after(stream)
@@ -52,12 +52,38 @@ def test_a_private_tensor_is_copied_after_its_producers_work(cuda, client, named
     assert source.streams == [stream if named else None]
 
 
-def test_pinned_memory_is_published_after_the_copy_that_fills_it(cuda, client):
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_pinned_memory_is_published_after_the_copy_that_fills_it(cuda, client, wrapped):
     source, stream = cuda.upload(np.full(COUNT, 3, np.int32)), cuda.stream()
     buffer = client.empty(COUNT, "int32", "cuda_host")
+    value = buffer.numpy() if wrapped else buffer
     cuda.work(0.2, stream)
     cuda.copy_to_host(buffer.data_ptr(), source.address, buffer.nbytes, stream)
-    assert (client.get(client.put(buffer), device="cpu").numpy() == 3).all()
+    assert (client.get(client.put(value), device="cpu").numpy() == 3).all()
+
+
+def test_a_producers_work_after_publishing_still_holds_its_block(cuda, client):
+    buffer, stream = client.empty(COUNT, "int32", "cuda:0"), cuda.stream()
+    export = buffer.to_dlpack()
+    client.delete(client.put(buffer, stream=stream))
+    with cuda.blocked(stream):
+        del buffer, export
+        # With no fence, the reaper would have released it in this time.
+        with pytest.raises(AssertionError):
+            wait_until(lambda: client.stats()["leases"] == 0, timeout=0.3)
+    wait_for_stats(client, leases=0)
+
+
+def test_a_capturing_stream_cannot_be_named_and_exports_do_not_ruin_it(cuda, client):
+    client.put(np.ones(1), "x", device="cuda:0", mutable=True)
+    view, buffer, stream = client.get("x"), client.empty(1, device="cuda:0"), cuda.stream()
+    with cuda.capturing(stream):
+        for tensor in (view, view, buffer, buffer):
+            tensor.__dlpack__(stream=stream)
+        with pytest.raises(ValueError, match="capturing"):
+            view.release_after(stream)
+        with pytest.raises(ValueError, match="capturing"):
+            client.put(buffer, stream=stream)
 
 
 def test_dropping_a_view_does_not_wait_but_its_block_does(cuda, client):
@@ -78,6 +104,7 @@ def test_naming_streams_waits_for_nothing_else(fake_cuda, client):
     with cuda.blocked(unrelated):
         buffer = client.empty(COUNT, "int32", "cuda:0")
         cuda.fill(buffer.data_ptr(), 4, COUNT, mine)
+        buffer.release_after(mine)
         view = client.take(client.put(buffer, stream=mine))
         view.__dlpack__(stream=mine)
         assert (cuda.download(view.data_ptr(), COUNT) == 4).all()
@@ -152,3 +179,22 @@ def test_a_clean_end_quarantines_nothing(client, daemon):
         reader.take(client.put(np.ones(1), device="cuda:0")).data_ptr()
     wait_for_stats(client, used_bytes=256)
     assert client.stats()["devices"]["cuda:0"]["quarantined_bytes"] == 0
+
+
+def test_nor_does_an_exit_with_work_queued_or_a_forked_childs(client):
+    for device in ("cuda:0", "cuda_host"):
+        client.put(np.ones(1), f"neighbour on {device}", device=device)
+        client.put(np.ones(1), device, device=device)
+    run(
+        """
+        from cuda_driver import Cuda
+        cuda, c = Cuda(), tl.connect()
+        views = [c.take(name).to_dlpack() for name in ("cuda:0", "cuda_host")]
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+        cuda.work(0.2, cuda.stream())
+        """
+    )
+    wait_for_stats(client, used_bytes=512)
+    assert not any(usage["quarantined_bytes"] for usage in client.stats()["devices"].values())

@@ -80,7 +80,7 @@ def test_torch_frames_match_with_slow_kernels_on_both_sides(torch, client):
         with torch.cuda.stream(stream):
             for i in range(1000):
                 frame = c.take(f"frame {i}", timeout=60).torch()
-                torch.cuda._sleep(400_000_000 if i < 2 else 4_000_000)
+                torch.cuda._sleep(400_000_000 if i == 1 else 4_000_000 * (i > 0))
                 sums.append((frame != i).sum())
                 del frame
             say(torch.stack(sums).sum().item(), "wrong")

@@ -1,4 +1,4 @@
-#include "client/files/input_file.h"
+#include "common/files/input_file.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <limits>
 
-#include "client/files/errors.h"
+#include "common/files/errors.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {

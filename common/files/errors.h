@@ -1,6 +1,6 @@
 // The errors that the file formats share.
-#ifndef TENSORLEND_CLIENT_FILES_ERRORS_H_
-#define TENSORLEND_CLIENT_FILES_ERRORS_H_
+#ifndef TENSORLEND_COMMON_FILES_ERRORS_H_
+#define TENSORLEND_COMMON_FILES_ERRORS_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -25,8 +25,9 @@ absl::Status Invalid(const absl::FormatSpec<Args...>& format,
 
 absl::Status Truncated(uint64_t size, uint64_t needed);
 
-// A status for which FileErrno returns `number`.
+// A status that carries `number`, and the number that a status carries, or 0.
 absl::Status SystemError(int number);
+int ErrnoOf(const absl::Status& status);
 
 // Like WithContext, but keeps the errno.
 absl::Status Within(std::string_view context, const absl::Status& status);
@@ -39,4 +40,4 @@ absl::Status CheckPath(const std::filesystem::path& path);
 
 }  // namespace tensorlend::internal
 
-#endif  // TENSORLEND_CLIENT_FILES_ERRORS_H_
+#endif  // TENSORLEND_COMMON_FILES_ERRORS_H_

@@ -1,4 +1,4 @@
-#include "client/files/errors.h"
+#include "common/files/errors.h"
 
 #include <system_error>
 
@@ -7,23 +7,20 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "tensorlend/files.h"
 
-namespace tensorlend {
+namespace tensorlend::internal {
 namespace {
 
 constexpr std::string_view kErrnoPayload = "tensorlend/errno";
 
 }  // namespace
 
-int FileErrno(const absl::Status& status) {
+int ErrnoOf(const absl::Status& status) {
   const auto payload = status.GetPayload(kErrnoPayload);
   int number = 0;
   return payload && absl::SimpleAtoi(std::string(*payload), &number) ? number
                                                                      : 0;
 }
-
-namespace internal {
 
 absl::Status Truncated(uint64_t size, uint64_t needed) {
   return Invalid(
@@ -64,5 +61,4 @@ absl::Status CheckPath(const std::filesystem::path& path) {
              : Invalid("The path has a NUL character.");
 }
 
-}  // namespace internal
-}  // namespace tensorlend
+}  // namespace tensorlend::internal

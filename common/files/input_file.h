@@ -1,5 +1,5 @@
-#ifndef TENSORLEND_CLIENT_FILES_INPUT_FILE_H_
-#define TENSORLEND_CLIENT_FILES_INPUT_FILE_H_
+#ifndef TENSORLEND_COMMON_FILES_INPUT_FILE_H_
+#define TENSORLEND_COMMON_FILES_INPUT_FILE_H_
 
 #include <sys/stat.h>
 
@@ -47,4 +47,4 @@ using SharedFile = std::shared_ptr<const InputFile>;
 
 }  // namespace tensorlend::internal
 
-#endif  // TENSORLEND_CLIENT_FILES_INPUT_FILE_H_
+#endif  // TENSORLEND_COMMON_FILES_INPUT_FILE_H_

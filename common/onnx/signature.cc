@@ -1,0 +1,162 @@
+#include "common/onnx/signature.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+bool Fits(absl::Span<const int64_t> expected, absl::Span<const int64_t> shape) {
+  return expected.empty() ||
+         std::ranges::equal(expected, shape, [](int64_t wanted, int64_t size) {
+           return wanted < 0 || wanted == size;
+         });
+}
+
+}  // namespace
+
+Signature::Port Signature::ReadPort(std::string name,
+                                    const Ort::TypeInfo& type) {
+  Port port = {.name = std::move(name)};
+  const ONNXType kind = type.GetONNXType();
+  if (kind != ONNX_TYPE_TENSOR) {
+    port.required = kind != ONNX_TYPE_OPTIONAL;
+    port.description =
+        port.required ? "a sequence, map or sparse tensor" : "optional";
+    return port;
+  }
+  const auto tensor = type.GetTensorTypeAndShapeInfo();
+  const ONNXTensorElementDataType element = tensor.GetElementType();
+  const absl::StatusOr<DType> dtype = DTypeFromOnnx(element);
+  if (!dtype.ok() || element > ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT4E2M1) {
+    port.description = element == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING
+                           ? "strings"
+                           : absl::StrCat("element type ", element);
+    return port;
+  }
+  port.dtype = *dtype;
+  port.shape = tensor.GetShape();
+  const std::vector<const char*> symbols = tensor.GetSymbolicDimensions();
+  std::vector<std::string> dims;
+  for (size_t i = 0; i < port.shape.size(); ++i) {
+    const bool named = i < symbols.size() && *symbols[i] != '\0';
+    const std::string unknown = named ? Printable(symbols[i]) : "?";
+    dims.push_back(port.shape[i] < 0 ? unknown : absl::StrCat(port.shape[i]));
+  }
+  port.description =
+      absl::StrFormat("%v [%s]", *dtype, absl::StrJoin(dims, ", "));
+  return port;
+}
+
+Signature::Signature(const Ort::Session& session) {
+  for (std::string& name : session.GetInputNames()) {
+    inputs_.push_back(
+        ReadPort(std::move(name), session.GetInputTypeInfo(inputs_.size())));
+  }
+  size_t index = 0;
+  for (std::string& name : session.GetOverridableInitializerNames()) {
+    inputs_.push_back(ReadPort(
+        std::move(name), session.GetOverridableInitializerTypeInfo(index++)));
+    inputs_.back().required = false;
+  }
+  nlohmann::json unsupported;
+  for (std::string& name : session.GetOutputNames()) {
+    const Port& port = outputs_.emplace_back(
+        ReadPort(std::move(name), session.GetOutputTypeInfo(outputs_.size())));
+    if (!port.dtype.has_value()) {
+      unsupported["unsupported_outputs"][port.name] = port.description;
+    }
+  }
+  if (!unsupported.is_null()) {
+    unsupported_meta_ = unsupported.dump(
+        -1, ' ', false, nlohmann::json::error_handler_t::replace);
+  }
+}
+
+std::string Signature::Describe(const std::vector<Port>& ports) {
+  constexpr size_t kMaxShown = 16;
+  return absl::StrJoin(absl::MakeSpan(ports).subspan(0, kMaxShown), ", ",
+                       [](std::string* out, const Port& port) {
+                         absl::StrAppend(out, Quote(port.name), " (",
+                                         port.description, ")");
+                       }) +
+         (ports.size() > kMaxShown ? " and more" : "");
+}
+
+absl::Status Signature::Mismatch(std::string_view problem) const {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s. The model expects %s.", problem,
+                      inputs_.empty() ? "no inputs" : Describe(inputs_)));
+}
+
+absl::Status Signature::Match(std::vector<NamedView>& inputs) const {
+  const auto port_named = [this](std::string_view name) {
+    return std::ranges::find(inputs_, name, &Port::name);
+  };
+  bool positional =
+      inputs.size() <= inputs_.size() && port_named("0") == inputs_.end();
+  for (size_t i = 0; positional && i < inputs.size(); ++i) {
+    positional = inputs[i].name.empty() || inputs[i].name == absl::StrCat(i);
+  }
+  std::vector<bool> given(inputs_.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    auto& [name, view] = inputs[i];
+    if (positional || (name.empty() && i < inputs_.size()))
+      name = inputs_[i].name;
+    const auto port = port_named(name);
+    if (port == inputs_.end() || given[port - inputs_.begin()]) {
+      return Mismatch(
+          absl::StrFormat("The input %s is unknown or repeated", Quote(name)));
+    }
+    given[port - inputs_.begin()] = true;
+    if ((port->dtype.has_value() || port->required) &&
+        (port->dtype != view.spec.dtype ||
+         !Fits(port->shape, view.spec.shape))) {
+      return Mismatch(absl::StrFormat("The input %s is %v %s", Quote(name),
+                                      view.spec.dtype,
+                                      FormatShape(view.spec.shape)));
+    }
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (inputs_[i].required && !given[i]) {
+      return Mismatch(
+          absl::StrFormat("The input %s is missing", Quote(inputs_[i].name)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> Signature::Choose(
+    std::vector<std::string> wanted) const {
+  const auto refuse = [this](std::string_view problem) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s. The model gives %s.", problem, Describe(outputs_)));
+  };
+  std::vector<bool> chosen(outputs_.size());
+  for (const std::string& name : wanted) {
+    const auto port = std::ranges::find(outputs_, name, &Port::name);
+    if (port == outputs_.end() || chosen[port - outputs_.begin()]) {
+      return refuse(
+          absl::StrFormat("The output %s is unknown or repeated", Quote(name)));
+    }
+    chosen[port - outputs_.begin()] = true;
+    if (!port->dtype.has_value()) {
+      return refuse(
+          absl::StrFormat("The output %s is unsupported", Quote(name)));
+    }
+  }
+  if (!wanted.empty()) return wanted;
+  for (const Port& port : outputs_) {
+    if (port.dtype.has_value()) wanted.push_back(port.name);
+  }
+  if (wanted.empty()) return refuse("Every output is unsupported");
+  return wanted;
+}
+
+}  // namespace tensorlend::internal

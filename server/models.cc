@@ -1,0 +1,227 @@
+#include "server/models.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/synchronization/notification.h"
+#include "common/bounds.h"
+#include "common/onnx/run.h"
+#include "common/ort_view.h"
+#include "common/text.h"
+#include "server/loaded_model.h"
+
+namespace tensorlend::internal {
+namespace {
+
+// Owns a block for a worker thread, and frees it on the loop.
+struct Loan {
+  Loan(EventLoop& event_loop, BlockPtr lent)
+      : loop(event_loop), block(std::move(lent)) {}
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() {
+    if (!loop.OnItsThread()) loop.Post([block = std::move(block)] {});
+  }
+
+  static Chunk Of(EventLoop& loop, const BlockPtr& block) {
+    return {block->data(), block->extent().size,
+            std::make_shared<Loan>(loop, block)};
+  }
+
+  EventLoop& loop;
+  BlockPtr block;
+};
+
+class RunJob final : public Jobs::Job {
+ public:
+  RunJob(EventLoop& loop, Allocator& allocator,
+         std::shared_ptr<LoadedModel> model, Models::Request request,
+         Done<Models::Result> done)
+      : loop_(loop),
+        allocator_(allocator),
+        model_(std::move(model)),
+        request_(std::move(request)),
+        done_(std::move(done)),
+        scratch_(model_->device(),
+                 [this](uint64_t size) { return Borrow(size); }) {
+    for (const StoredTensor& input : request_.inputs->tensors) {
+      inputs_.push_back({input.name, input.view()});
+      immutable_.push_back(input.block != nullptr &&
+                           input.block->state() != Block::State::kMutable);
+      if (input.block != nullptr) reading_.emplace_back(input.block);
+    }
+  }
+
+  // Takes what the last run needed, so that this one need not ask the loop.
+  void Stock(Pool& pool) {
+    for (const uint64_t size : model_->recipe()) {
+      if (const BlockPtr block = pool.TakeWarm(size))
+        scratch_.Stock(Loan::Of(loop_, block));
+    }
+  }
+
+  void set_timer(EventLoop::TimerId timer) { timer_ = timer; }
+
+  absl::Status Run() override {
+    TL_RETURN_IF_ERROR(model_->Load());
+    TL_ASSIGN_OR_RETURN(result_, RunInScratch(
+                                     model_->session(), model_->signature(),
+                                     std::move(inputs_), request_.outputs,
+                                     [this](size_t i) { return immutable_[i]; },
+                                     options_, scratch_));
+    return absl::OkStatus();
+  }
+
+  void Interrupt() override {
+    interrupted_ = true;
+    options_.SetTerminate();
+  }
+
+  void Finish(const absl::Status& status) override {
+    loop_.Cancel(timer_);
+    if (!status.ok()) return done_(status);
+    model_->recipe() = scratch_.UsedSizes();
+    done_(Collect());
+  }
+
+ private:
+  // Runs on the worker.
+  absl::StatusOr<Chunk> Borrow(uint64_t size) {
+    struct Answer {
+      absl::Notification given;
+      absl::StatusOr<Chunk> chunk;
+    };
+    const auto answer = std::make_shared<Answer>();
+    loop_.Post([&loop = loop_, &allocator = allocator_, answer,
+                spec = ViewBytes(model_->device(), nullptr, size).spec] {
+      allocator.Allocate(
+          {spec}, Now(), [&loop, answer](const absl::StatusOr<Blocks>& blocks) {
+            answer->chunk =
+                blocks.ok()
+                    ? absl::StatusOr<Chunk>(Loan::Of(loop, blocks->front()))
+                    : blocks.status();
+            answer->given.Notify();
+          });
+    });
+    // A loop that has stopped never answers.
+    while (
+        !answer->given.WaitForNotificationWithTimeout(absl::Milliseconds(50))) {
+      if (interrupted_) return absl::CancelledError();
+    }
+    return std::move(answer->chunk);
+  }
+
+  absl::StatusOr<Models::Result> Collect() {
+    auto value = std::make_shared<StoredValue>();
+    value->bundle = true;
+    value->meta = std::move(result_.meta);
+    for (RunOutput& output : result_.outputs) {
+      TL_RETURN_IF_ERROR(CheckLabel("output name", output.name));
+      StoredTensor& tensor = value->tensors.emplace_back(
+          StoredTensor{.name = std::move(output.name),
+                       .spec = output.spec,
+                       .byte_offset = output.offset});
+      if (output.input.has_value()) {
+        const StoredTensor& input = request_.inputs->tensors[*output.input];
+        tensor.block = input.block;
+        tensor.byte_offset += input.byte_offset;
+      } else if (output.chunk.owner != nullptr) {
+        tensor.block =
+            static_cast<const Loan*>(output.chunk.owner.get())->block;
+      }
+      if (tensor.block != nullptr) {
+        if (tensor.block->state() == Block::State::kMutable) {
+          return absl::FailedPreconditionError(
+              "An input became mutable during the run.");
+        }
+        tensor.block->set_state(Block::State::kImmutable);
+      }
+      TL_ASSIGN_OR_RETURN(tensor.ort, MakeOrtValue(tensor.view()));
+    }
+    return Models::Result{std::move(value), result_.copied_bytes};
+  }
+
+  EventLoop& loop_;
+  Allocator& allocator_;
+  std::shared_ptr<LoadedModel> model_;
+  Models::Request request_;
+  Done<Models::Result> done_;
+  EventLoop::TimerId timer_;
+  std::vector<NamedView> inputs_;
+  std::vector<bool> immutable_;
+  std::vector<HostUse> reading_;
+  Ort::RunOptions options_;
+  std::atomic<bool> interrupted_ = false;
+  Scratch scratch_;
+  RunResult result_;
+};
+
+}  // namespace
+
+Models::Models(EventLoop& loop, Allocator& allocator, size_t threads)
+    : loop_(loop),
+      allocator_(allocator),
+      threads_(threads),
+      runs_(loop, threads) {}
+
+Models::~Models() = default;
+
+absl::StatusOr<std::shared_ptr<LoadedModel>> Models::Find(
+    const Request& request) {
+  const StoredValue& value = *request.model;
+  if (const auto known = loaded_.find(value.serial); known != loaded_.end()) {
+    return known->second;
+  }
+  const auto member = [&](std::string_view name) {
+    return std::ranges::find(value.tensors, name, &StoredTensor::name);
+  };
+  const auto marker = member(kDeviceMember);
+  if (value.writable || marker == value.tensors.end() ||
+      member(kGraphMember) == value.tensors.end()) {
+    return NotAModel(request.key);
+  }
+  return loaded_[value.serial] =
+             std::make_shared<LoadedModel>(request.model, marker->spec.device);
+}
+
+CallId Models::Run(Request request, Done<Result> done) {
+  absl::StatusOr<std::shared_ptr<LoadedModel>> model = Find(request);
+  absl::Status status = model.status();
+  if (status.ok() && request.device.has_value() &&
+      request.device->type == DeviceType::kCuda &&
+      *request.device != (*model)->device()) {
+    status = CheckProvider(*request.device);
+    status.Update(absl::InvalidArgumentError(absl::StrFormat(
+        "The model %s is for %v. Put it with that GPU as its device.",
+        Quote(request.key), (*model)->device())));
+  }
+  if (status.ok() && runs_.size() >= kMaxRuns) {
+    status = absl::ResourceExhaustedError(absl::StrFormat(
+        "The daemon has its limit of %d runs in progress.", kMaxRuns));
+  }
+  if (!status.ok()) {
+    done(status);
+    return 0;
+  }
+
+  const absl::Duration timeout = request.timeout;
+  // The pool exists, as the model has a member there.
+  Pool& pool = *allocator_.PoolFor((*model)->device()).value();
+  auto job = std::make_unique<RunJob>(loop_, allocator_, *std::move(model),
+                                      std::move(request), std::move(done));
+  if (runs_.size() < threads_) job->Stock(pool);
+  RunJob& started = *job;
+  const CallId call = runs_.Start(std::move(job));
+  started.set_timer(loop_.At(Now() + timeout, [this, call, timeout] {
+    runs_.Cancel(call, absl::DeadlineExceededError(
+                           absl::StrFormat("The run did not end within %g s.",
+                                           absl::ToDoubleSeconds(timeout))));
+  }));
+  return call;
+}
+
+void Models::Forget(uint64_t serial) { loaded_.erase(serial); }
+
+}  // namespace tensorlend::internal

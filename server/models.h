@@ -1,0 +1,58 @@
+#ifndef TENSORLEND_SERVER_MODELS_H_
+#define TENSORLEND_SERVER_MODELS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/allocator.h"
+#include "server/jobs.h"
+#include "server/store.h"
+
+namespace tensorlend::internal {
+
+class LoadedModel;
+
+// Runs stored models on worker threads, with outputs in the pool.
+class Models {
+ public:
+  struct Request {
+    std::string key;  // For errors.
+    ValuePtr model;
+    ValuePtr inputs;
+    std::vector<std::string> outputs;
+    std::optional<Device> device;  // Must be the model's, if it is a GPU.
+    absl::Duration timeout;
+  };
+  struct Result {
+    std::shared_ptr<StoredValue> outputs;  // Not in the store.
+    uint64_t copied_bytes = 0;
+  };
+
+  Models(EventLoop& loop, Allocator& allocator, size_t threads);
+  ~Models();
+
+  CallId Run(Request request, Done<Result> done);
+
+  // Drops a value's session, if it has one, once its runs have ended.
+  void Forget(uint64_t serial);
+
+  Jobs& runs() { return runs_; }
+
+ private:
+  absl::StatusOr<std::shared_ptr<LoadedModel>> Find(const Request& request);
+
+  EventLoop& loop_;
+  Allocator& allocator_;
+  size_t threads_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<LoadedModel>> loaded_;
+  Jobs runs_;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_MODELS_H_
