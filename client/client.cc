@@ -104,6 +104,7 @@ absl::StatusOr<Bundle> Client::Run(std::string_view model, const Value& inputs,
   v1::ClientFrame frame;
   v1::RunRequest& request = *frame.mutable_run();
   request.set_model(model);
+  request.set_by_position(options.by_position);
   request.set_timeout(absl::ToDoubleSeconds(options.timeout));
   for (const std::string& name : options.outputs) {
     TL_RETURN_IF_ERROR(internal::CheckLabel("output name", name));

@@ -3,7 +3,7 @@ add_library(tensorlend_common STATIC
   messages.cc npu_backend.cc ref.cc shm_backend.cc text.cc
   cuda/backend.cc cuda/copy.cc cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc
   cuda/pinned_backend.cc
-  files/errors.cc files/input_file.cc
+  files/errors.cc files/input_file.cc files/temp_folder.cc
   onnx/model_file.cc)
 target_include_directories(tensorlend_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_compile_features(tensorlend_common PUBLIC cxx_std_20)

@@ -85,7 +85,7 @@ absl::StatusOr<Handlers::Options> Plan(const DaemonOptions& options) {
                   .gpu_limit_bytes = gpu_bytes},
       .index_limit_bytes = budget.index_bytes,
       .max_sessions = RaiseDescriptorLimit(),
-      .concurrent_runs = options.concurrent_runs,
+      .models = {options.concurrent_runs, options.prepack},
       .idle_time = options.idle_time};
 }
 
@@ -103,7 +103,8 @@ absl::Status Serve(const DaemonOptions& options) {
   umask(S_IXUSR | S_IRWXG | S_IRWXO);
 
   TL_ASSIGN_OR_RETURN(const auto loop, EventLoop::Create());
-  TL_RETURN_IF_ERROR(ChooseRuntime(options.onnxruntime));
+  TL_RETURN_IF_ERROR(
+      ChooseRuntime(options.onnxruntime, options.python_onnxruntime));
   Handlers handlers(*loop, plan);
   for (const std::string& model : options.models) {
     TL_RETURN_IF_ERROR(PreloadModel(*loop, handlers, model));

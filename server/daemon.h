@@ -20,7 +20,9 @@ struct DaemonOptions {
   BackendOptions backends;
   std::vector<std::string> models;  // As PreloadModel takes them.
   std::string onnxruntime;
+  std::string python_onnxruntime;
   size_t concurrent_runs = 4;
+  bool prepack = false;
   absl::Duration idle_time;
   // A socket to the process that started the daemon, or -1. The daemon writes
   // its address and a newline there when it is ready, or else what went wrong,

@@ -107,8 +107,7 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
       store_(loop, [this](uint64_t serial) { models_->Forget(serial); }),
       lookups_(loop, store_, incarnation_),
       copies_(loop, /*threads=*/4),
-      models_(std::make_unique<Models>(loop, allocator_,
-                                       options.concurrent_runs)) {}
+      models_(std::make_unique<Models>(loop, allocator_, options.models)) {}
 
 Handlers::~Handlers() {
   Stop();

@@ -30,7 +30,7 @@ class Handlers {
     // For the daemon's own records of the values.
     uint64_t index_limit_bytes = 0;
     size_t max_sessions = 0;
-    size_t concurrent_runs = 1;
+    Models::Options models;
     absl::Duration idle_time;
   };
   struct OpenedSegment {

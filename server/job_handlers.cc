@@ -42,6 +42,7 @@ absl::StatusOr<Models::Request> Handlers::ReadRun(
   TL_RETURN_IF_ERROR(running_);
   Models::Request run = {
       .key = request.model(),
+      .by_position = request.by_position(),
       .outputs = {request.outputs().begin(), request.outputs().end()},
       .timeout = absl::InfiniteDuration()};
   TL_ASSIGN_OR_RETURN(run.model, lookups_.Resolve(request.model()));

@@ -22,20 +22,24 @@ namespace tensorlend::internal {
 // event loop.
 class LoadedModel {
  public:
-  LoadedModel(ValuePtr value, Device device)
-      : value_(std::move(value)), device_(device) {}
+  LoadedModel(ValuePtr value, Device device, bool prepack)
+      : value_(std::move(value)), device_(device), prepack_(prepack) {}
 
-  // Makes the session, unless it is made. Slow. Thread-safe.
+  // Makes the session, unless it is made or the model has been refused. Slow.
+  // Thread-safe.
   absl::Status Load() {
     const absl::MutexLock lock(&mutex_);
-    if (signature_.has_value()) return absl::OkStatus();
+    if (signature_.has_value() || !refusal_.ok()) return refusal_;
     std::map<std::string_view, View> members;
     for (const StoredTensor& tensor : value_->tensors)
       members[tensor.name] = tensor.view();
     Ort::SessionOptions options;
     options.DisablePerSessionThreads();
-    TL_ASSIGN_OR_RETURN(
-        shared_, OpenSharedSession(RuntimeEnv(), std::move(options), members));
+    if (prepack_) options.AddConfigEntry("session.disable_prepacking", "0");
+    absl::StatusOr<SharedSession> opened =
+        OpenSharedSession(RuntimeEnv(), std::move(options), members);
+    if (IsInvalidArgument(opened.status())) refusal_ = opened.status();
+    TL_ASSIGN_OR_RETURN(shared_, std::move(opened));
     signature_.emplace(shared_.session);
     return absl::OkStatus();
   }
@@ -51,8 +55,10 @@ class LoadedModel {
  private:
   ValuePtr value_;
   Device device_;
+  bool prepack_;
   std::vector<uint64_t> recipe_;
   absl::Mutex mutex_;
+  absl::Status refusal_;
   SharedSession shared_;
   std::optional<Signature> signature_;
 };

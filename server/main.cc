@@ -56,21 +56,28 @@ int main(int argc, char** argv) {
                  "it on a GPU.")
       ->type_name("NAME=PATH");
   app.add_option("--onnxruntime", options.onnxruntime,
-                 "The ONNX Runtime library to run models with, such as "
-                 "onnxruntime-gpu's.")
+                 "The ONNX Runtime library to run models with, or "
+                 "\"built-in\". Default: the onnxruntime "
+                 "Python package's, if it is installed beside tensorlend.")
       ->type_name("PATH")
       ->envname("TENSORLEND_ONNXRUNTIME");
   app.add_option("--concurrent-runs", options.concurrent_runs,
-                 "How many runs go at once.")
-      ->check(CLI::Range(1, 1024))
+                 "How many runs go at once; 0 refuses them.")
+      ->check(CLI::Range(0, 1024))
       ->capture_default_str()
       ->envname("TENSORLEND_CONCURRENT_RUNS");
+  app.add_flag("--prepack", options.prepack,
+               "Keep a private, repacked copy of each model's weights, which "
+               "is faster for small "
+               "batches.")
+      ->envname("TENSORLEND_PREPACK");
   app.add_option("--idle-seconds", idle_seconds,
                  "How long freed memory is kept for reuse.")
       ->check(CLI::Range(0.01, 1e9))
       ->capture_default_str()
       ->envname("TENSORLEND_IDLE_SECONDS");
   // For the Python package's serve().
+  app.add_option("--python-onnxruntime", options.python_onnxruntime)->group("");
   app.add_option("--parent-fd", options.parent_fd)->group("");
   app.add_option("--remove-directory", scratch)->group("");
   CLI11_PARSE(app, argc, argv);

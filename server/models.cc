@@ -10,6 +10,7 @@
 #include "common/onnx/run.h"
 #include "common/ort_view.h"
 #include "common/text.h"
+#include "server/division_guard.h"
 #include "server/loaded_model.h"
 
 namespace tensorlend::internal {
@@ -47,7 +48,7 @@ class RunJob final : public Jobs::Job {
         scratch_(model_->device(),
                  [this](uint64_t size) { return Borrow(size); }) {
     for (const StoredTensor& input : request_.inputs->tensors) {
-      inputs_.push_back({input.name, input.view()});
+      inputs_.push_back({request_.by_position ? "" : input.name, input.view()});
       immutable_.push_back(input.block != nullptr &&
                            input.block->state() != Block::State::kMutable);
       if (input.block != nullptr) reading_.emplace_back(input.block);
@@ -65,12 +66,14 @@ class RunJob final : public Jobs::Job {
   void set_timer(EventLoop::TimerId timer) { timer_ = timer; }
 
   absl::Status Run() override {
+    const DivisionGuard guard;
     TL_RETURN_IF_ERROR(model_->Load());
-    TL_ASSIGN_OR_RETURN(result_, RunInScratch(
-                                     model_->session(), model_->signature(),
-                                     std::move(inputs_), request_.outputs,
-                                     [this](size_t i) { return immutable_[i]; },
-                                     options_, scratch_));
+    absl::StatusOr<RunResult> result = RunInScratch(
+        model_->session(), model_->signature(), std::move(inputs_),
+        request_.outputs, [this](size_t i) { return immutable_[i]; }, options_,
+        scratch_);
+    TL_RETURN_IF_ERROR(guard.Check());
+    TL_ASSIGN_OR_RETURN(result_, std::move(result));
     return absl::OkStatus();
   }
 
@@ -82,7 +85,9 @@ class RunJob final : public Jobs::Job {
   void Finish(const absl::Status& status) override {
     loop_.Cancel(timer_);
     if (!status.ok()) return done_(status);
-    model_->recipe() = scratch_.UsedSizes();
+    // Stocking more than this would hold up the loop.
+    constexpr size_t kMaxStock = 256;
+    model_->recipe() = scratch_.UsedSizes(kMaxStock);
     done_(Collect());
   }
 
@@ -160,11 +165,11 @@ class RunJob final : public Jobs::Job {
 
 }  // namespace
 
-Models::Models(EventLoop& loop, Allocator& allocator, size_t threads)
+Models::Models(EventLoop& loop, Allocator& allocator, Options options)
     : loop_(loop),
       allocator_(allocator),
-      threads_(threads),
-      runs_(loop, threads) {}
+      options_(options),
+      runs_(loop, options.concurrent_runs) {}
 
 Models::~Models() = default;
 
@@ -182,11 +187,16 @@ absl::StatusOr<std::shared_ptr<LoadedModel>> Models::Find(
       member(kGraphMember) == value.tensors.end()) {
     return NotAModel(request.key);
   }
-  return loaded_[value.serial] =
-             std::make_shared<LoadedModel>(request.model, marker->spec.device);
+  return loaded_[value.serial] = std::make_shared<LoadedModel>(
+             request.model, marker->spec.device, options_.prepack);
 }
 
 CallId Models::Run(Request request, Done<Result> done) {
+  if (options_.concurrent_runs == 0) {
+    return Fail(done,
+                absl::FailedPreconditionError(
+                    "This daemon runs no models: its --concurrent-runs is 0."));
+  }
   absl::StatusOr<std::shared_ptr<LoadedModel>> model = Find(request);
   absl::Status status = model.status();
   if (status.ok() && request.device.has_value() &&
@@ -201,17 +211,14 @@ CallId Models::Run(Request request, Done<Result> done) {
     status = absl::ResourceExhaustedError(absl::StrFormat(
         "The daemon has its limit of %d runs in progress.", kMaxRuns));
   }
-  if (!status.ok()) {
-    done(status);
-    return 0;
-  }
+  if (!status.ok()) return Fail(done, status);
 
   const absl::Duration timeout = request.timeout;
   // The pool exists, as the model has a member there.
   Pool& pool = *allocator_.PoolFor((*model)->device()).value();
   auto job = std::make_unique<RunJob>(loop_, allocator_, *std::move(model),
                                       std::move(request), std::move(done));
-  if (runs_.size() < threads_) job->Stock(pool);
+  if (runs_.size() < options_.concurrent_runs) job->Stock(pool);
   RunJob& started = *job;
   const CallId call = runs_.Start(std::move(job));
   started.set_timer(loop_.At(Now() + timeout, [this, call, timeout] {

@@ -20,10 +20,15 @@ class LoadedModel;
 // Runs stored models on worker threads, with outputs in the pool.
 class Models {
  public:
+  struct Options {
+    size_t concurrent_runs = 4;
+    bool prepack = false;
+  };
   struct Request {
     std::string key;  // For errors.
     ValuePtr model;
     ValuePtr inputs;
+    bool by_position = false;
     std::vector<std::string> outputs;
     std::optional<Device> device;  // Must be the model's, if it is a GPU.
     absl::Duration timeout;
@@ -33,7 +38,7 @@ class Models {
     uint64_t copied_bytes = 0;
   };
 
-  Models(EventLoop& loop, Allocator& allocator, size_t threads);
+  Models(EventLoop& loop, Allocator& allocator, Options options);
   ~Models();
 
   CallId Run(Request request, Done<Result> done);
@@ -48,7 +53,7 @@ class Models {
 
   EventLoop& loop_;
   Allocator& allocator_;
-  size_t threads_;
+  Options options_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<LoadedModel>> loaded_;
   Jobs runs_;
 };

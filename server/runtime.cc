@@ -12,16 +12,16 @@
 namespace tensorlend::internal {
 namespace {
 
-// In a wheel, this program is site-packages/tensorlend/bin/tensorlend-daemon.
-std::string InstalledGpuRuntime() {
+std::string LibraryOfPackage(std::filesystem::path package) {
   namespace fs = std::filesystem;
   std::error_code error;
-  const fs::path folder =
-      fs::read_symlink("/proc/self/exe", error).parent_path() /
-      "../../onnxruntime/capi";
-  if (!fs::exists(folder / "libonnxruntime_providers_cuda.so", error))
-    return "";
-  for (const fs::path& file : fs::directory_iterator(folder, error)) {
+  if (package.empty()) {
+    // In a wheel, this program is
+    // site-packages/tensorlend/bin/tensorlend-daemon.
+    package = fs::read_symlink("/proc/self/exe", error).parent_path() /
+              "../../onnxruntime";
+  }
+  for (const fs::path& file : fs::directory_iterator(package / "capi", error)) {
     if (file.filename().native().starts_with("libonnxruntime.so")) return file;
   }
   return "";
@@ -51,13 +51,15 @@ absl::Status Load(const std::string& path) {
 
 }  // namespace
 
-absl::Status ChooseRuntime(std::string path) {
-  if (!path.empty()) return Load(path);
-  path = InstalledGpuRuntime();
+absl::Status ChooseRuntime(const std::string& path,
+                           const std::string& package) {
+  if (!path.empty()) return path == "built-in" ? absl::OkStatus() : Load(path);
   // One that is merely installed must not stop the store from starting.
-  if (!path.empty()) {
-    if (const absl::Status status = Load(path); !status.ok())
-      LOG(WARNING) << status.message();
+  if (const std::string installed = LibraryOfPackage(package);
+      !installed.empty()) {
+    if (const absl::Status status = Load(installed); !status.ok()) {
+      LOG(WARNING) << status.message() << " Using the built-in runtime.";
+    }
   }
   return absl::OkStatus();
 }

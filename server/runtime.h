@@ -9,10 +9,12 @@
 
 namespace tensorlend::internal {
 
-// Uses the library at `path` in place of the one that the daemon is linked
-// with. With no path, uses onnxruntime-gpu's if that is installed beside the
-// Python package. Must come before any other use of the runtime.
-absl::Status ChooseRuntime(std::string path);
+// Uses the library at `path`, or for "built-in" the one that the daemon is
+// linked with. With no path, prefers that of the onnxruntime Python package,
+// which is what optimises Python clients' models: the one in the folder
+// `package`, or else one that is installed beside tensorlend. Must come before
+// any other use of the runtime.
+absl::Status ChooseRuntime(const std::string& path, const std::string& package);
 
 // Made on first use, with one thread pool for every session. Never destroyed.
 Ort::Env& RuntimeEnv();

@@ -20,11 +20,16 @@ def listed_under(key: str, yaml: str) -> list[str]:
     return re.findall(r"^ +- (\S+)", section, flags=re.MULTILINE)
 
 
+def strict(spec: str) -> str:
+    """Rewrites conda's "name=version=build", which py-rattler does not take."""
+    return re.sub(r"^([^=]+)=([^=]+)=([^=]+)$", r"\1 ==\2 \3", spec)
+
+
 async def create(environment: Path, prefix: Path) -> None:
     yaml = environment.read_text()
     records = await rattler.solve(
         listed_under("channels", yaml),
-        listed_under("dependencies", yaml),
+        [strict(spec) for spec in listed_under("dependencies", yaml)],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     await rattler.install(records, target_prefix=prefix, show_progress=False)

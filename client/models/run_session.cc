@@ -73,7 +73,8 @@ absl::StatusOr<Bundle> RunSession(Client& client, Ort::Session& session,
   std::vector<internal::NamedView> views;
   views.reserve(members.size());
   for (const auto& [name, tensor] : members) {
-    views.push_back({name, TensorState::Of(tensor).CurrentView()});
+    views.push_back({options.by_position ? "" : name,
+                     TensorState::Of(tensor).CurrentView()});
   }
   // Outputs with no elements are made from this.
   TL_ASSIGN_OR_RETURN(const Tensor nothing,

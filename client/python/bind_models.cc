@@ -8,6 +8,7 @@
 #include "client/python/bindings.h"
 #include "client/python/conversions.h"
 #include "client/tensor_state.h"
+#include "common/files/temp_folder.h"
 
 namespace tensorlend::python {
 namespace {
@@ -26,7 +27,7 @@ std::string PutOptimised(Client& client, const nb::bytes& path, nb::handle name,
   });
 }
 
-// Returns the graph's bytes, the names of its weights, and its device.
+// Returns the fields of a PreparedGraph, and the model's device.
 nb::tuple Prepare(nb::handle key, nb::handle value) {
   const Value model = ValueFromPython(value);
   std::map<std::string_view, const internal::TensorState*> members;
@@ -48,14 +49,17 @@ nb::tuple Prepare(nb::handle key, nb::handle value) {
   });
   return nb::make_tuple(
       nb::bytes(graph.bytes.data(), graph.bytes.size()), graph.weights,
+      graph.needs_prepacking,
       DeviceName(members.at(internal::kDeviceMember)->view.spec.device));
 }
 
 nb::object Run(Client& client, nb::handle model, nb::handle inputs,
-               const nb::list& outputs, nb::handle device, nb::handle timeout) {
+               bool by_position, const nb::list& outputs, nb::handle device,
+               nb::handle timeout) {
   const std::string key = Text("model", model);
   const Value tensors = ValueFromPython(inputs);
-  RunOptions options = {.device = OptionalDevice(device),
+  RunOptions options = {.by_position = by_position,
+                        .device = OptionalDevice(device),
                         .timeout = Seconds("timeout", timeout)};
   for (const nb::handle name : outputs)
     options.outputs.push_back(Text("output name", name));
@@ -73,8 +77,18 @@ void BindModels(nb::module_& module) {
   });
   module.def("put_optimised_model", &PutOptimised, nb::arg(), nb::arg(), any,
              any, any, any, any, any);
+  module.attr("OPTIMISE_FAILURE") = internal::kOptimiseFailure;
+  module.attr("LOAD_FAILURE") = internal::kLoadFailure;
+  module.def(
+      "check_timeout", [](nb::handle timeout) { Seconds("timeout", timeout); },
+      any);
+  module.def("with_temp_folder", [](const nb::callable& use) {
+    const auto folder = internal::TempFolder::Create();
+    CheckFile(folder.status());
+    return use(nb::bytes((*folder)->path().c_str()));
+  });
   module.def("prepare_graph", &Prepare);
-  module.def("run", &Run, nb::arg(), any, any, any, any, any);
+  module.def("run", &Run, nb::arg(), any, any, any, any, any, any);
 }
 
 }  // namespace tensorlend::python

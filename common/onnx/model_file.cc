@@ -84,6 +84,15 @@ class ExternalData {
   std::map<std::filesystem::path, SharedFile> files_;
 };
 
+// Shape inference reads such a tensor from the graph, before a runtime has been
+// given any weights.
+bool MayBeAShape(const onnx::Tensor& tensor) {
+  const auto type = static_cast<DType>(tensor.data_type());
+  return (type == DType::kInt64 || type == DType::kInt32) &&
+         tensor.dims_size() == 1 &&
+         std::cmp_less_equal(tensor.dims(0), 16 * kKiB);
+}
+
 // ONNX Runtime 1.24 saves a subgraph's initializers twice, and then refuses the
 // file. The later ones are the good ones.
 absl::Status DropRepeatedInitializers(onnx::Graph& graph) {
@@ -147,7 +156,7 @@ absl::StatusOr<std::vector<ModelPart>> SplitModel(
   ExternalData external(path.parent_path());
   std::vector<ModelPart> parts(2);
   for (onnx::Tensor& tensor : *model.mutable_graph()->mutable_initializers()) {
-    if (tensor.data_location() != kExternal) continue;
+    if (tensor.data_location() != kExternal || MayBeAShape(tensor)) continue;
     TL_ASSIGN_OR_RETURN(parts.emplace_back(), external.Locate(tensor, device));
     tensor.clear_external_data();
   }
@@ -196,7 +205,8 @@ absl::StatusOr<PreparedGraph> PrepareGraph(
                : Invalid("The graph's tensor %s is in a file.",
                          Quote(tensor.name()));
   }));
-  TL_RETURN_IF_ERROR(ForEach<onnx::Node>(model, [](onnx::Node& node) {
+  TL_RETURN_IF_ERROR(ForEach<onnx::Node>(model, [&](onnx::Node& node) {
+    prepared.needs_prepacking |= node.op_type() == "MatMulNBits";
     return node.op_type() != "EPContext"
                ? absl::OkStatus()
                : Invalid(

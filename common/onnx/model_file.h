@@ -25,6 +25,16 @@ inline constexpr std::string_view kDeviceMember = "tensorlend.device";
 // that the runtime would not take from memory is an error, never wrong data.
 inline constexpr const char* kPlaceholderFolder = "/dev";
 
+// These come before the runtime's own message; the first after a model's path.
+inline constexpr const char* kOptimiseFailure =
+    " cannot be optimised. It or its external data may be truncated or a Git "
+    "LFS pointer, or "
+    "$TMPDIR may be full";
+inline constexpr const char* kLoadFailure =
+    "The model cannot be loaded. If a newer ONNX Runtime optimised it, use "
+    "that one here (for "
+    "the daemon, with --onnxruntime)";
+
 // A member of a model's bundle, and where to read it.
 struct ModelPart {
   std::string name;
@@ -47,6 +57,9 @@ absl::StatusOr<std::vector<ModelPart>> SplitModel(
 struct PreparedGraph {
   std::string bytes;
   std::vector<std::string> weights;  // The members to add as initializers.
+  // Whether it has an operator that, with no prepacking, unpacks all of its
+  // weights on every run, and gives other results.
+  bool needs_prepacking = false;
 };
 
 // Checks a graph member against the others, which `find` returns or else null.

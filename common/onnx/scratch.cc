@@ -136,9 +136,10 @@ const Chunk* Scratch::Find(const std::byte* data) const {
   return data < chunk.data + chunk.size ? &chunk : nullptr;
 }
 
-std::vector<uint64_t> Scratch::UsedSizes() const {
+std::vector<uint64_t> Scratch::UsedSizes(size_t limit) const {
   std::vector<uint64_t> sizes;
   for (const auto& [data, entry] : chunks_) {
+    if (sizes.size() == limit) break;
     if (entry.used) sizes.push_back(entry.chunk.size);
   }
   return sizes;

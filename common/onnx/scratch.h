@@ -50,8 +50,8 @@ class Scratch {
   // Returns the taken chunk that has `data`, or null.
   const Chunk* Find(const std::byte* data) const;
 
-  // The sizes to stock for another run like this one.
-  std::vector<uint64_t> UsedSizes() const;
+  // Up to `limit` sizes to stock for another run like this one.
+  std::vector<uint64_t> UsedSizes(size_t limit) const;
 
   Device device() const { return device_; }
   // Why a Take failed, if one did.

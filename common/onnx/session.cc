@@ -1,15 +1,13 @@
 #include "common/onnx/session.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "common/cuda/identity.h"
 #include "common/files/errors.h"
+#include "common/files/temp_folder.h"
 #include "common/onnx/scratch.h"
 #include "common/ort_view.h"
 #include "common/status.h"
@@ -55,16 +53,8 @@ absl::StatusOr<std::vector<ModelPart>> OptimiseModel(
     Ort::Env& env, const std::filesystem::path& path, Device device) try {
   TL_RETURN_IF_ERROR(CheckProvider(device));
   TL_RETURN_IF_ERROR(CheckModelFile(path));
-  std::string folder =
-      std::filesystem::temp_directory_path() / "tensorlend-model-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) {
-    return Within("Cannot make a temporary folder", SystemError(errno));
-  }
-  const absl::Cleanup remove = [&folder] {
-    std::error_code ignored;
-    std::filesystem::remove_all(folder, ignored);
-  };
-  const std::string optimised = folder + "/model.onnx";
+  TL_ASSIGN_OR_RETURN(const auto folder, TempFolder::Create());
+  const std::string optimised = folder->path() / "model.onnx";
   Ort::SessionOptions options;
   options.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
   options.SetOptimizedModelFilePath(optimised.c_str());
@@ -75,10 +65,7 @@ absl::StatusOr<std::vector<ModelPart>> OptimiseModel(
   std::ignore = Ort::Session(env, path.c_str(), options);
   return SplitModel(optimised, device);
 } catch (const std::exception& error) {
-  return OrtStatusOf(
-      QuotePath(path) +
-          " is truncated, or is not a model that ONNX Runtime can load",
-      error);
+  return OrtStatusOf(absl::StrCat(QuotePath(path), kOptimiseFailure), error);
 }
 
 absl::Status UseScratch(Ort::Env& env, Ort::SessionOptions& options,
@@ -111,7 +98,8 @@ absl::StatusOr<SharedSession> OpenSharedSession(
   }
   // Optimising or prepacking would make private copies of the weights.
   options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
-  if (!options.HasConfigEntry("session.disable_prepacking")) {
+  if (!graph.needs_prepacking &&
+      !options.HasConfigEntry("session.disable_prepacking")) {
     options.AddConfigEntry("session.disable_prepacking", "1");
   }
   options.AddConfigEntry("session.load_model_format", "ONNX");
@@ -123,10 +111,7 @@ absl::StatusOr<SharedSession> OpenSharedSession(
       Ort::Session(env, graph.bytes.data(), graph.bytes.size(), options);
   return shared;
 } catch (const std::exception& error) {
-  return OrtStatusOf(
-      "The model cannot be loaded; it may have been optimised by a newer ONNX "
-      "Runtime",
-      error);
+  return OrtStatusOf(kLoadFailure, error);
 }
 
 }  // namespace tensorlend::internal

@@ -12,9 +12,10 @@
 namespace tensorlend::internal {
 namespace {
 
-bool Fits(absl::Span<const int64_t> expected, absl::Span<const int64_t> shape) {
-  return expected.empty() ||
-         std::ranges::equal(expected, shape, [](int64_t wanted, int64_t size) {
+bool Fits(const std::optional<std::vector<int64_t>>& expected,
+          absl::Span<const int64_t> shape) {
+  return !expected.has_value() ||
+         std::ranges::equal(*expected, shape, [](int64_t wanted, int64_t size) {
            return wanted < 0 || wanted == size;
          });
 }
@@ -41,13 +42,17 @@ Signature::Port Signature::ReadPort(std::string name,
     return port;
   }
   port.dtype = *dtype;
-  port.shape = tensor.GetShape();
+  if (!tensor.HasShape()) {
+    port.description = absl::StrFormat("%v of any shape", *dtype);
+    return port;
+  }
+  const std::vector<int64_t>& shape = port.shape.emplace(tensor.GetShape());
   const std::vector<const char*> symbols = tensor.GetSymbolicDimensions();
   std::vector<std::string> dims;
-  for (size_t i = 0; i < port.shape.size(); ++i) {
+  for (size_t i = 0; i < shape.size(); ++i) {
     const bool named = i < symbols.size() && *symbols[i] != '\0';
     const std::string unknown = named ? Printable(symbols[i]) : "?";
-    dims.push_back(port.shape[i] < 0 ? unknown : absl::StrCat(port.shape[i]));
+    dims.push_back(shape[i] < 0 ? unknown : absl::StrCat(shape[i]));
   }
   port.description =
       absl::StrFormat("%v [%s]", *dtype, absl::StrJoin(dims, ", "));
@@ -96,20 +101,12 @@ absl::Status Signature::Mismatch(std::string_view problem) const {
 }
 
 absl::Status Signature::Match(std::vector<NamedView>& inputs) const {
-  const auto port_named = [this](std::string_view name) {
-    return std::ranges::find(inputs_, name, &Port::name);
-  };
-  bool positional =
-      inputs.size() <= inputs_.size() && port_named("0") == inputs_.end();
-  for (size_t i = 0; positional && i < inputs.size(); ++i) {
-    positional = inputs[i].name.empty() || inputs[i].name == absl::StrCat(i);
-  }
   std::vector<bool> given(inputs_.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     auto& [name, view] = inputs[i];
-    if (positional || (name.empty() && i < inputs_.size()))
-      name = inputs_[i].name;
-    const auto port = port_named(name);
+    if (name.empty() && i < inputs_.size()) name = inputs_[i].name;
+    if (name.empty()) return Mismatch("There are too many inputs");
+    const auto port = std::ranges::find(inputs_, name, &Port::name);
     if (port == inputs_.end() || given[port - inputs_.begin()]) {
       return Mismatch(
           absl::StrFormat("The input %s is unknown or repeated", Quote(name)));

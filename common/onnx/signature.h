@@ -21,8 +21,8 @@ class Signature {
  public:
   explicit Signature(const Ort::Session& session);
 
-  // Checks `inputs`. One with no name, or a list ("0", "1" and so on), is given
-  // the model's names in order.
+  // Checks `inputs`. One with no name is given that of the model's input at its
+  // position.
   absl::Status Match(std::vector<NamedView>& inputs) const;
 
   // Checks the outputs asked for. For none, returns all that can be shared.
@@ -38,8 +38,8 @@ class Signature {
     std::string name;
     std::optional<DType>
         dtype;  // Unset unless it is a tensor that we can hold.
-    std::vector<int64_t> shape;  // -1 for any size. Empty for any rank, too.
-    std::string description;     // Such as "float32 [batch, 3]".
+    std::optional<std::vector<int64_t>> shape;  // -1 for any size.
+    std::string description;                    // Such as "float32 [batch, 3]".
     bool required = true;
   };
   static Port ReadPort(std::string name, const Ort::TypeInfo& type);

@@ -39,6 +39,41 @@ def test_a_session_uses_the_shared_weights_and_stays_on_its_version(client, tmp_
     wait_for_stats(client, used_bytes=0)
 
 
+def test_options_keep_the_weights_that_they_were_given(client, tmp_path):
+    options = ort.SessionOptions()
+    client.session(client.put_model(scaling(tmp_path / "m.onnx", 2), "m"), options)
+    client.delete("m")
+    assert client.stats()["leases"] == 1
+    del options
+    wait_for_stats(client, used_bytes=0)
+
+
+@pytest.mark.parametrize("prepack", [False, True])
+def test_a_four_bit_model_matches_a_default_session(tmp_path, prepack):
+    rng = np.random.default_rng(0)
+    model = onnx.load_from_string(
+        models.parse(
+            """g (float[N, 64] x) => (float[N, 64] y) {
+            y = com.microsoft.MatMulNBits<K = 64, N = 64, bits = 4, block_size = 32,
+                accuracy_level = 4>(x, packed, scales)
+        }"""
+        )
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    weights = {
+        "packed": rng.integers(0, 256, (64, 2, 16), np.uint8),
+        "scales": rng.random(128, "f"),
+    }
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, n) for n, w in weights.items())
+    onnx.save(model, tmp_path / "m.onnx")
+    feed = {"x": rng.random((2, 64), "f")}
+    [expected] = ort.InferenceSession(tmp_path / "m.onnx").run(None, feed)
+    with tl.serve("64MiB", prepack=prepack), tl.connect() as client:
+        ref = client.put_model(tmp_path / "m.onnx")
+        for runner in (ref, client.session(ref)):
+            np.testing.assert_array_equal(client.run(runner, feed)["y"], expected)
+
+
 def test_external_data_is_read_through_a_hub_caches_links(client, tmp_path, monkeypatch):
     blobs, snapshot, scratch = (tmp_path / name for name in ("blobs", "modèle 1", "scratch"))
     for folder in (blobs, snapshot, scratch):
@@ -48,7 +83,10 @@ def test_external_data_is_read_through_a_hub_caches_links(client, tmp_path, monk
     onnx.save(model, blobs / "M.ONNX", format="protobuf")
     for name in ("M.ONNX", "data"):
         (snapshot / name).symlink_to(blobs / name)
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    left_by_a_killed_process = scratch / "tensorlend-model-abcdef"
+    left_by_a_killed_process.mkdir()
+    (left_by_a_killed_process / "weights").touch()
     ref = client.put_model(snapshot / "M.ONNX")
     (blobs / "data").unlink()
     assert (client.run(ref, X)["y"].numpy() == 4).all()

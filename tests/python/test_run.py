@@ -1,5 +1,6 @@
 """Running models on shared tensors: in the daemon, and in the caller's own session."""
 
+import platform
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,12 @@ WEIGHTS = np.arange(64 * 64, dtype=np.float32).reshape(64, 64) % 7
 
 def floats(*values):
     return np.array(values, np.float32)
+
+
+@pytest.fixture(params=[None, "built-in"])
+def daemon(request):
+    with tl.serve("512MiB", onnxruntime=request.param) as daemon:
+        yield daemon
 
 
 @pytest.fixture
@@ -124,10 +131,60 @@ def test_other_failures_name_their_cause_and_leak_nothing(client, load):
         client.run(model, [floats(1, 2), np.array([9])])
     with pytest.raises(ValueError, match=r"q. is unknown.*gives .y."):
         client.run(model, inputs, outputs=["q"])
-    with pytest.raises(ValueError, match="cuda:0"):
+    with pytest.raises(ValueError, match=r"is not available|no (CUDA )?provider"):
         client.run(model, inputs, device="cuda:0")
     assert client.run(model, inputs)["y"].numpy() == 2
     wait_for_stats(client, used_bytes=baseline)
+
+
+def test_a_list_goes_by_position_whatever_the_names(client, load):
+    graph = 'g (float[1] "1", float[1] "0") => (float[1] y) { y = Sub("1", "0") }'
+    model = load(models.parse(graph))
+    assert client.run(model, [floats(5), floats(3)])["y"].numpy() == 2
+    assert client.run(model, {"0": floats(5), "1": floats(3)})["y"].numpy() == -2
+    with pytest.raises(ValueError, match="too many inputs"):
+        client.run(model, [floats(1)] * 3)
+    with pytest.raises(ValueError, match="timeout is -1"):
+        client.run(model, [floats(1)] * 2, timeout=-1)
+
+
+def test_a_long_constant_that_decides_shapes(client, load):
+    names = ", ".join(f"p{i}" for i in range(200))
+    graph = f"""g (float[200] x) => (float[1] p199) <int64[200] s = {{{", ".join("1" * 200)}}}> {{
+        {names} = Split(x, s)
+    }}"""
+    assert client.run(load(models.parse(graph)), floats(*range(200)))["p199"].numpy() == 199
+
+
+def test_the_daemon_tells_a_scalar_input_from_one_of_any_shape(client, publish):
+    with pytest.raises(ValueError, match=r'"steps" is int64 \[1\]'):
+        client.run(publish(models.COUNT), [floats(0), np.array([1])])
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+def test_a_bad_integer_division_does_not_end_the_daemon(client, publish, operator):
+    for dtype in ("int8", "int32", "int64", "uint64"):
+        graph = f"g ({dtype}[N] a, {dtype}[N] b) => ({dtype}[N] y) {{ y = {operator}(a, b) }}"
+        model = publish(models.parse(graph))
+        for size in (1, 1 << 17):
+            a, b = np.full(size, 7, dtype), np.full(size, 2, dtype)
+            b[-1] = 0
+            with pytest.raises(ValueError, match="by zero"):
+                client.run(model, [a, b])
+            b[-1] = 2
+            assert (client.run(model, [a, b])["y"].numpy() == {"Div": 3, "Mod": 1}[operator]).all()
+    if operator == "Div" and platform.machine() == "x86_64":
+        model = publish(models.parse("g (int64 a, int64 b) => (int64 y) { y = Div(a, b) }"))
+        with pytest.raises(ValueError, match="overflow"):
+            client.run(model, [np.int64(-(2**63)), np.int64(-1)])
+
+
+def test_runs_can_be_turned_off(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(models.NOT)
+    with tl.serve("1MiB", concurrent_runs=0), tl.connect() as client:
+        ref = client.put_model(tmp_path / "m.onnx")
+        with pytest.raises(ValueError, match="runs no models"):
+            client.run(ref, np.ones(1, bool))
 
 
 def test_a_timeout_ends_the_run(client, load):
@@ -227,10 +284,10 @@ def test_bare_stubs_run_models(client, daemon, publish):
         assert "no CUDA provider" in stub.Run.future(on_gpu).exception().details()
 
 
-def test_the_daemon_can_use_another_runtime(tmp_path):
+def test_the_daemon_uses_the_runtime_that_optimised_the_model(tmp_path):
     [library] = Path(ort.__file__).parent.glob("capi/libonnxruntime.so*")
     (tmp_path / "m.onnx").write_bytes(models.NONZERO)
-    with tl.serve("64MiB", onnxruntime=library) as daemon, tl.connect() as client:
+    with tl.serve("64MiB") as daemon, tl.connect() as client:
         x = client.get(client.put(floats(0, 1)))
         assert client.run(client.put_model(tmp_path / "m.onnx"), x)["where"].numpy() == 1
         assert client.copied_bytes == x.nbytes

@@ -72,6 +72,8 @@ struct GetOptions {
 };
 
 struct RunOptions {
+  // Match a bundle's members to the model's inputs by order, not by name.
+  bool by_position = false;
   // By default, all that can be shared. The result's metadata then lists the
   // others under "unsupported_outputs".
   std::vector<std::string> outputs;
@@ -152,10 +154,10 @@ class Client {
                              const GetOptions& options = {});
 
   // Runs, in the daemon, a model from PutModel. `inputs` get there as they
-  // would by Put, so a buffer becomes read-only. A single tensor, or members
-  // named "0", "1" and so on, go by position. The outputs are read-only views.
-  // Fails with NotFound, ResourceExhausted, DeadlineExceeded, or
-  // InvalidArgument saying what the model expects.
+  // would by Put, so a buffer becomes read-only. A single tensor is the first
+  // input. The outputs are read-only views. Fails with NotFound,
+  // ResourceExhausted, DeadlineExceeded, or InvalidArgument saying what the
+  // model expects.
   absl::StatusOr<Bundle> Run(std::string_view model, const Value& inputs,
                              const RunOptions& options = {});
 

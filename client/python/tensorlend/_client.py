@@ -220,10 +220,14 @@ class Client:
         arguments are put's.
         """
         text, target = _meta.encode(meta), device_name(device)
-        with _models.optimised(path, target, providers) as optimised:
-            return _core.put_optimised_model(
+        return _models.publish(
+            path,
+            target,
+            providers,
+            lambda optimised: _core.put_optimised_model(
                 self._native, optimised, name, target, text, ttl, bool(scoped), timeout
-            )
+            ),
+        )
 
     def session(
         self,
@@ -248,7 +252,8 @@ class Client:
         """Runs a model, and returns its outputs as read-only views of shared memory.
 
         Args:
-            model: A name or ref, to run in the daemon; or a session, to run in this thread.
+            model: A name or ref, to run in the daemon; or a session, to run in this thread,
+                where Ctrl-C waits for the end.
             inputs: Whatever put takes. One tensor, or a list, goes by position.
             outputs: By default, all that can be shared.
             device: Where to have the outputs. A GPU must be the one that the model runs on.
@@ -257,9 +262,12 @@ class Client:
         names = [outputs] if isinstance(outputs, str) else [*(outputs or ())]
         target = None if device is None else device_name(device)
         tensors = _sources.borrow(inputs, on_copy=self._count_copy)
+        by_position = not isinstance(inputs, Mapping)
         if hasattr(model, "run_with_iobinding"):
-            return _local_run.run(self, model, tensors, names, target, timeout)
-        return _bundle(*_core.run(self._native, model, tensors, names, target, timeout))
+            return _local_run.run(self, model, tensors, by_position, names, target, timeout)
+        return _bundle(
+            *_core.run(self._native, model, tensors, by_position, names, target, timeout)
+        )
 
     def delete(self, name_or_ref: str) -> None:
         """Removes a value, or raises KeyError. Views of it stay valid."""

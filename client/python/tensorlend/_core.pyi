@@ -9,6 +9,8 @@ from tensorlend import _tensor
 
 VERSION: str
 PLACEHOLDER_FOLDER: str
+OPTIMISE_FAILURE: str
+LOAD_FAILURE: str
 
 class Tensor:
     @property
@@ -104,6 +106,8 @@ def from_buffer(source: object, dtype: str | None = None) -> _tensor.Tensor | No
 def from_address(
     address: int, onnx_type: int, shape: list[int], keep: object, /
 ) -> _tensor.Tensor: ...
+def check_timeout(timeout: float | None, /) -> None: ...
+def with_temp_folder(use: Callable[[bytes], str], /) -> str: ...
 def check_model_file(path: bytes, /) -> None: ...
 def put_optimised_model(
     client: Client,
@@ -118,11 +122,12 @@ def put_optimised_model(
 ) -> str: ...
 def prepare_graph(
     key: str, members: dict[str, _tensor.Tensor], /
-) -> tuple[bytes, list[str], str]: ...
+) -> tuple[bytes, list[str], bool, str]: ...
 def run(
     client: Client,
     model: str,
     inputs: _tensor.Tensor | dict[str, _tensor.Tensor],
+    by_position: bool,
     outputs: list[str],
     device: str | None,
     timeout: float | None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 import socket
@@ -26,6 +27,11 @@ def _socket_directory() -> str:
     # A socket's path has about 100 bytes at most, and $TMPDIR may be longer.
     short = len(os.fsencode(tempfile.gettempdir())) <= 60
     return tempfile.mkdtemp(prefix="tensorlend-", dir=None if short else "/tmp")
+
+
+def _onnxruntime_folder() -> str | None:
+    spec = importlib.util.find_spec("onnxruntime")
+    return os.path.dirname(spec.origin) if spec is not None and spec.origin else None
 
 
 class Daemon:
@@ -129,6 +135,7 @@ def serve(
     npu: str | None = None,
     onnxruntime: str | os.PathLike[str] | None = None,
     concurrent_runs: int | None = None,
+    prepack: bool = False,
 ) -> Daemon:
     """Starts a private daemon, and sets $TENSORLEND_ADDRESS for this process and its children.
 
@@ -146,6 +153,8 @@ def serve(
         "cuda-legacy-ipc": cuda_legacy_ipc or None,
         "npu": npu,
         "onnxruntime": onnxruntime,
+        "python-onnxruntime": _onnxruntime_folder(),
         "concurrent-runs": concurrent_runs,
+        "prepack": prepack or None,
     }
     return Daemon([f"--{flag}={value}" for flag, value in values.items() if value is not None])

@@ -6,7 +6,7 @@ import json
 import threading
 from typing import TYPE_CHECKING, Any
 
-from tensorlend import _models
+from tensorlend import _core, _models
 from tensorlend._bundle import Bundle
 from tensorlend._errors import InvalidArgumentError, TimedOutError
 from tensorlend._tensor import Tensor
@@ -47,16 +47,16 @@ def _describe(ports: list[Any]) -> str:
     return ", ".join(f"{port.name!r} ({_dtype(port) or port.type} {port.shape})" for port in ports)
 
 
-def _match(session: Any, inputs: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+def _match(
+    session: Any, inputs: Tensor | dict[str, Tensor], by_position: bool
+) -> dict[str, Tensor]:
     """Checks the inputs, and names those that are given by position."""
     required = session.get_inputs()
     ports = {port.name: port for port in required + session.get_overridable_initializers()}
-    if isinstance(inputs, Tensor):
-        inputs = {next(iter(ports), ""): inputs}
-    elif "0" not in ports and list(inputs) == [str(i) for i in range(len(ports))][: len(inputs)]:
+    inputs = {"": inputs} if isinstance(inputs, Tensor) else inputs
+    problems = ["There are too many inputs"] if by_position and len(inputs) > len(ports) else []
+    if by_position:
         inputs = dict(zip(ports, inputs.values(), strict=False))
-
-    problems = []
     for name, tensor in inputs.items():
         if name not in ports:
             problems.append(f"The input {name!r} is unknown")
@@ -154,6 +154,7 @@ def run(
     client: Client,
     session: Any,
     inputs: Tensor | dict[str, Tensor],
+    by_position: bool,
     outputs: list[str],
     device: str | None,
     timeout: float | None,
@@ -162,7 +163,8 @@ def run(
     import onnxruntime
 
     device = _device_of(session, device)
-    named = _match(session, inputs)
+    _core.check_timeout(timeout)
+    named = _match(session, inputs, by_position)
     ports = _choose(session, outputs)
     feed = {}
     for name, tensor in named.items():
@@ -177,7 +179,7 @@ def run(
     }
 
     options = onnxruntime.RunOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = _models.FATAL_ONLY
     timer = threading.Timer(timeout or 0, setattr, (options, "terminate", True))
     if timeout is not None and timeout < threading.TIMEOUT_MAX:
         timer.start()
@@ -198,7 +200,13 @@ def run(
 
     # Publishing seals the buffers, and copies what is not in one.
     bundle: Bundle = client.take(client.put(results, scoped=True))
-    unsupported = {port.name: port.type for port in session.get_outputs() if not _dtype(port)}
+    unsupported = {
+        port.name: "strings"
+        if port.type == "tensor(string)"
+        else "a sequence, map or sparse tensor"
+        for port in session.get_outputs()
+        if not _dtype(port)
+    }
     bundle._ref = ""
     if unsupported and not outputs:
         bundle._meta = json.dumps({"unsupported_outputs": unsupported})

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorlend import _core, _files
@@ -21,7 +21,7 @@ Providers = Sequence[str | tuple[str, dict[str, Any]]]
 
 _CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
 
 
 def printable(error: BaseException) -> str:
@@ -69,26 +69,30 @@ def _start(
     return session
 
 
-@contextlib.contextmanager
-def optimised(path: _files.Path, device: str, providers: Providers | None) -> Iterator[bytes]:
-    """Gives the path of a temporary copy of a model, optimised for `device`."""
+def publish(
+    path: _files.Path, device: str, providers: Providers | None, put: Callable[[bytes], str]
+) -> str:
+    """Calls `put` with the path of a temporary copy of a model, optimised for `device`."""
     import onnxruntime
 
     chosen = _providers(device, providers)
     source = _files.encode_path(path)
     _core.check_model_file(source)
-    with tempfile.TemporaryDirectory(prefix="tensorlend-model-") as folder:
+
+    def optimise_in(folder: bytes) -> str:
+        optimised = os.path.join(folder, b"model.onnx")
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.optimized_model_filepath = os.path.join(folder, "model.onnx")
+        options.log_severity_level = FATAL_ONLY
+        options.optimized_model_filepath = os.fsdecode(optimised)
         options.add_session_config_entry(
             "session.optimized_model_external_initializers_file_name", "weights"
         )
         options.add_session_config_entry("session.disable_prepacking", "1")
         name = os.fsdecode(source)
-        failure = f"{name!r} is truncated, or is not a model that onnxruntime can load"
-        _start(name, options, chosen, failure)
-        yield os.fsencode(options.optimized_model_filepath)
+        _start(name, options, chosen, repr(name) + _core.OPTIMISE_FAILURE)
+        return put(optimised)
+
+    return _core.with_temp_folder(optimise_in)
 
 
 def open_session(
@@ -101,7 +105,7 @@ def open_session(
     import onnxruntime
 
     members = dict(model) if isinstance(model, Bundle) else {}
-    graph, names, device = _core.prepare_graph(key, members)
+    graph, names, needs_prepacking, device = _core.prepare_graph(key, members)
     chosen = _providers(device, providers)
     weights = {name: members[name].ortvalue() for name in names}
     options = options or onnxruntime.SessionOptions()
@@ -119,16 +123,13 @@ def open_session(
     options.add_session_config_entry(folder_entry, _core.PLACEHOLDER_FOLDER)
     # Optimising or prepacking would make private copies of the weights.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if not has("session.disable_prepacking"):
+    if not needs_prepacking and not has("session.disable_prepacking"):
         options.add_session_config_entry("session.disable_prepacking", "1")
     for name, weight in weights.items():
         options.add_initializer(name, weight)
-    session = _start(
-        graph,
-        options,
-        chosen,
-        "The model cannot be loaded; it may have been optimised by a newer ONNX Runtime",
-    )
+    # The runtime only borrows the weights, and the options may outlive the session.
+    weakref.finalize(options, id, weights).atexit = False
+    session = _start(graph, options, chosen, _core.LOAD_FAILURE)
     session.ref = model.ref
-    session._tensorlend_weights = weights  # The runtime only borrows them.
+    session._tensorlend_weights = weights
     return session
