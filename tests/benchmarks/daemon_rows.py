@@ -14,7 +14,8 @@ from report import Row, format_seconds
 
 import tensorlend as tl
 
-_SETTLE_SECONDS = 1
+# Long enough for the daemon to have given its spare memory back.
+_SETTLE_SECONDS = 11
 
 METHOD = (
     "Each figure is from one run. Idle time is the CPU clock of the whole process, with a client "

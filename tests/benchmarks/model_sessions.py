@@ -133,6 +133,6 @@ def run_times(quick: bool) -> Iterator[Row]:
     transformer = {
         f"Transformer on {shape[1]} tokens": (shape, 1) for shape in (_MANY_TOKENS, _FEW_TOKENS)
     }
-    yield from _compare_runs(model_graphs.write_transformer, transformer, 3 if quick else 9)
+    yield from _compare_runs(model_graphs.write_transformer, transformer, 3 if quick else 31)
     resnet = {"ResNet-18 on one image": (_IMAGE, 3)}
     yield from _compare_runs(model_graphs.write_resnet, resnet, 5 if quick else 15)

@@ -96,7 +96,7 @@ CUmemAllocationProp Properties(CUdevice device,
                                CUmemAllocationHandleType type) {
   return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
           .requestedHandleTypes = type,
-          .location = {CU_MEM_LOCATION_TYPE_DEVICE, device},
+          .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
           .win32HandleMetaData = nullptr,
           .allocFlags = {}};
 }
@@ -116,7 +116,8 @@ CUdeviceptr Map(CUmemGenericAllocationHandle handle) {
 
 CUdeviceptr Grant(CUdeviceptr address, CUdevice device,
                   CUmemAccess_flags flags) {
-  const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device}, flags};
+  const CUmemAccessDesc access = {
+      {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}, flags};
   EXPECT_CU_OK(cuMemSetAccess(address, kGranule, &access, 1));
   return address;
 }

@@ -164,9 +164,10 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(actual[name], array, rtol=0, atol=tolerance, strict=True)
 
 
-def test_the_daemons_own_runtime_agrees(client, case):
-    client.put_model(case.path, "model")
-    assert_close(client.run("model", case.inputs).numpy(), case.expected)
+def test_the_daemons_own_runtime_agrees(case):
+    with tl.serve(memory_limit="512MiB", onnxruntime="built-in"), tl.connect() as client:
+        client.put_model(case.path, "model")
+        assert_close(client.run("model", case.inputs).numpy(), case.expected)
 
 
 def test_a_daemon_on_the_same_runtime_is_bit_identical(case):
