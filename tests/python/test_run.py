@@ -239,7 +239,7 @@ def test_usage_returns_to_its_baseline_when_the_caller_goes_in_mid_run(client, p
 
 def test_a_run_keeps_its_model_and_inputs_when_they_are_deleted(client, daemon, publish):
     publish(models.COUNT)
-    client.put({"x": floats(5), "steps": np.int64(300_000)}, "inputs")
+    client.put({"x": floats(5), "steps": np.int64(1_000_000)}, "inputs")
     with grpc.insecure_channel(daemon.address) as channel:
         request = store.RunRequest(model="model", inputs_key="inputs")
         call = service.TensorServiceStub(channel).Run.future(request)
@@ -247,7 +247,7 @@ def test_a_run_keeps_its_model_and_inputs_when_they_are_deleted(client, daemon, 
         client.delete("inputs")
         client.delete("model")
         churn(client, 8)
-        assert call.result().outputs.tensors[0].data == floats(300_005).tobytes()
+        assert call.result().outputs.tensors[0].data == floats(1_000_005).tobytes()
     wait_for_stats(client, used_bytes=0)
 
 
