@@ -114,6 +114,14 @@ def test_a_strided_big_endian_array_is_accepted(client, device):
     np.testing.assert_array_equal(read(client.get(client.put(source, device=device))), source)
 
 
+def test_a_file_is_loaded_to_it_and_saved_from_it(client, device, tmp_path):
+    np.save(tmp_path / "in.npy", GRID)
+    view = client.get(client.put_file(tmp_path / "in.npy", device=device))
+    assert view.device == device
+    view.save(tmp_path / "out.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), GRID)
+
+
 def test_a_bundle_may_mix_devices(client, device):
     there = client.get(client.put(GRID)).to(device)
     copied = client.copied_bytes
