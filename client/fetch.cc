@@ -19,7 +19,6 @@ namespace {
 absl::StatusOr<Tensor> Download(Link& link,
                                 const std::shared_ptr<Connection>& connection,
                                 const v1::Tensor& tensor, TensorState state) {
-  constexpr double kSlowestBytesPerSecond = 100e6;
   v1::ClientFrame frame;
   *frame.mutable_copy()->mutable_source() = tensor;
   v1::Tensor& target = *frame.mutable_copy()->mutable_target();
@@ -30,10 +29,9 @@ absl::StatusOr<Tensor> Download(Link& link,
     TL_ASSIGN_OR_RETURN(auto leases,
                         Allocate(link, connection, {state.view.spec}, {}));
     target.mutable_block()->set_id(leases.at(0)->block_id());
-    TL_RETURN_IF_ERROR(link.Call(*connection, frame,
-                                 absl::Seconds(static_cast<double>(size) /
-                                               kSlowestBytesPerSecond))
-                           .status());
+    TL_RETURN_IF_ERROR(
+        link.Call(*connection, frame, TimeToMove(static_cast<double>(size)))
+            .status());
     state.lease = std::move(leases[0]);
     state.CountCopy(size);
   }

@@ -13,6 +13,13 @@
 
 namespace tensorlend::internal {
 
+// How much longer the daemon may take over a call that commits or copies
+// `bytes`.
+inline absl::Duration TimeToMove(double bytes) {
+  constexpr double kSlowestBytesPerSecond = 100e6;
+  return absl::Seconds(bytes / kSlowestBytesPerSecond);
+}
+
 // What a client keeps from one connection to the next. Thread-safe.
 class Link {
  public:

@@ -14,9 +14,6 @@
 namespace tensorlend::internal {
 namespace {
 
-// Committing fresh pages takes the daemon time, even when there is room.
-constexpr double kSlowestCommitBytesPerSecond = 100e6;
-
 // One tensor of a put, and the block that has, or will have, its bytes.
 struct Item {
   const TensorState* state = nullptr;
@@ -228,8 +225,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
     WriteSpec(spec, *request.add_tensors());
     total += static_cast<double>(spec.nbytes);
   }
-  const absl::Duration commit =
-      absl::Seconds(total / kSlowestCommitBytesPerSecond);
+  const absl::Duration commit = TimeToMove(total);
   const bool reaping = ReaperIsBusy();
   absl::StatusOr<Reply> reply = link.Call(*connection, frame, timeout + commit);
   if (IsResourceExhausted(reply.status())) {

@@ -196,68 +196,77 @@ absl::Status LocalConnection::OpenSegment(
   return absl::OkStatus();
 }
 
+template <typename T, typename Begin, typename Reply>
+void LocalConnection::Await(uint64_t id, const Begin& start, Reply reply) {
+  const CallId call =
+      start(Done<T>([this, id, reply](absl::StatusOr<T> result) {
+        waiting_.erase(id);
+        if (!result.ok()) return SendError(id, result.status());
+        reply(*std::move(result));
+      }));
+  if (call != 0) waiting_[id] = call;
+}
+
 void LocalConnection::Allocate(uint64_t id,
                                const v1::AllocateRequest& request) {
-  const CallId call = handlers_.Allocate(
-      session_, request,
-      [this, id](absl::StatusOr<v1::AllocateResponse> blocks) {
-        waiting_.erase(id);
-        if (!blocks.ok()) return SendError(id, blocks.status());
+  Await<v1::AllocateResponse>(
+      id,
+      [&](auto done) {
+        return handlers_.Allocate(session_, request, std::move(done));
+      },
+      [this, id](v1::AllocateResponse blocks) {
         v1::DaemonFrame response;
-        *response.mutable_allocate() = *std::move(blocks);
+        *response.mutable_allocate() = std::move(blocks);
         Send(id, response);
       });
-  if (call != 0) waiting_[id] = call;
 }
 
 void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
-  const CallId call = handlers_.Get(
-      request,
-      [this, id, take = request.take()](const absl::StatusOr<ValuePtr>& value) {
-        waiting_.erase(id);
-        if (!value.ok()) return SendError(id, value.status());
+  Await<ValuePtr>(
+      id, [&](auto done) { return handlers_.Get(request, std::move(done)); },
+      [this, id, take = request.take()](const ValuePtr& value) {
         v1::DaemonFrame response;
         // Cannot fail: the session lasts as long as this connection.
         handlers_
-            .Lend(session_, **value, *response.mutable_get()->mutable_value())
+            .Lend(session_, *value, *response.mutable_get()->mutable_value())
             .IgnoreError();
         Send(id, response);
         if (!take) return;
-        if (muted_) return handlers_.Restore(*value);
-        unconfirmed_takes_[id] = *value;
+        if (muted_) return handlers_.Restore(value);
+        unconfirmed_takes_[id] = value;
       });
-  if (call != 0) waiting_[id] = call;
 }
 
 void LocalConnection::Copy(uint64_t id, const v1::CopyRequest& request) {
-  const CallId call = handlers_.Copy(
-      session_, request,
-      [this, id](const absl::StatusOr<v1::CopyResponse>& copied) {
-        waiting_.erase(id);
-        if (!copied.ok()) return SendError(id, copied.status());
+  Await<v1::CopyResponse>(
+      id,
+      [&](auto done) {
+        return handlers_.Copy(session_, request, std::move(done));
+      },
+      [this, id](const v1::CopyResponse& /*copied*/) {
         v1::DaemonFrame response;
         response.mutable_copy();
         Send(id, response);
       });
-  if (call != 0) waiting_[id] = call;
 }
 
 void LocalConnection::Run(uint64_t id, const v1::RunRequest& request) {
-  const CallId call = handlers_.Run(
-      session_, request,
-      [this, id, publish = request.publish()](
-          const absl::StatusOr<Models::Result>& result) {
-        waiting_.erase(id);
-        if (!result.ok()) return SendError(id, result.status());
+  Await<Models::Result>(
+      id,
+      [&](auto done) {
+        return handlers_.Run(session_, request, std::move(done));
+      },
+      [this, id, publish = request.publish()](const Models::Result& result) {
         v1::DaemonFrame response;
-        response.mutable_run()->set_copied_bytes(result->copied_bytes);
+        response.mutable_run()->set_copied_bytes(result.copied_bytes);
         v1::Value& outputs = *response.mutable_run()->mutable_outputs();
-        outputs.set_ref(handlers_.RefOf(*result->outputs));
-        if (!publish)
-          handlers_.Lend(session_, *result->outputs, outputs).IgnoreError();
+        if (publish) {
+          outputs.set_ref(handlers_.RefOf(*result.outputs));
+        } else {
+          handlers_.Lend(session_, *result.outputs, outputs).IgnoreError();
+        }
         Send(id, response);
       });
-  if (call != 0) waiting_[id] = call;
 }
 
 void LocalConnection::Fork() {

@@ -54,6 +54,10 @@ class LocalConnection {
 
   absl::Status Hello(uint64_t id, const v1::HelloRequest& request);
   absl::Status OpenSegment(uint64_t id, const v1::OpenSegmentRequest& request);
+  // Starts a call that may wait, so that Cancel can find it. Sends its error,
+  // or gives its result to `reply`.
+  template <typename T, typename Begin, typename Reply>
+  void Await(uint64_t id, const Begin& start, Reply reply);
   void Allocate(uint64_t id, const v1::AllocateRequest& request);
   void Get(uint64_t id, const v1::GetRequest& request);
   void Copy(uint64_t id, const v1::CopyRequest& request);

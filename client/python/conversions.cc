@@ -68,13 +68,7 @@ nb::object ValueToPython(Value value) {
 void CheckFile(const absl::Status& status) {
   const int number = FileErrno(status);
   if (number == 0) return Check(status);
-  const std::string_view message = status.message();
-  const nb::object error =
-      nb::module_::import_("tensorlend._files")
-          .attr("from_errno")(number,
-                              nb::bytes(message.data(), message.size()));
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  throw nb::python_error();
+  RaiseFrom("tensorlend._files", "from_errno", number, status.message());
 }
 
 std::filesystem::path Path(const nb::bytes& path) {

@@ -21,15 +21,18 @@ void AcquireOrPark(const Acquire& acquire) {
 
 }  // namespace
 
-void Raise(const absl::Status& status) {
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  const std::string_view message = status.message();
-  const nb::object error =
-      nb::module_::import_("tensorlend._errors")
-          .attr("from_status")(status.raw_code(),
-                               nb::bytes(message.data(), message.size()));
+void RaiseFrom(const char* module, const char* factory, int code,
+               std::string_view message) {
+  const nb::object error = nb::module_::import_(module).attr(factory)(
+      code, nb::bytes(message.data(), message.size()));
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
+}
+
+void Raise(const absl::Status& status) {
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  RaiseFrom("tensorlend._errors", "from_status", status.raw_code(),
+            status.message());
 }
 
 GilReleased::~GilReleased() {

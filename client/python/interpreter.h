@@ -15,6 +15,10 @@ namespace tensorlend::python {
 
 namespace nb = nanobind;
 
+// Raises what the Python function `module.factory(code, message)` returns.
+[[noreturn]] void RaiseFrom(const char* module, const char* factory, int code,
+                            std::string_view message);
+
 // Raises the exception that tensorlend._errors has for `status`, unless a
 // signal handler has already raised one.
 [[noreturn]] void Raise(const absl::Status& status);

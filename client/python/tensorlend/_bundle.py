@@ -30,6 +30,13 @@ class Bundle(Mapping[str, Tensor]):
         self._ref = ""
         self._meta = ""
 
+    @classmethod
+    def _of(cls, members: Mapping[str, Tensor], ref: str, meta: str) -> Bundle:
+        """Returns the bundle of a value with that ref and JSON metadata."""
+        bundle = cls(members)
+        bundle._ref, bundle._meta = ref, meta
+        return bundle
+
     def __getitem__(self, key: str | SupportsIndex) -> Tensor:
         try:
             return (
@@ -67,9 +74,8 @@ class Bundle(Mapping[str, Tensor]):
 
     def to(self, device: object) -> Bundle:
         """Returns a bundle of each member's Tensor.to(device)."""
-        moved = Bundle({name: tensor.to(device) for name, tensor in self._members.items()})
-        moved._ref, moved._meta = self._ref, self._meta
-        return moved
+        moved = {name: tensor.to(device) for name, tensor in self._members.items()}
+        return Bundle._of(moved, self._ref, self._meta)
 
     def release_after(self, stream: object) -> None:
         """Calls each member's Tensor.release_after(stream)."""

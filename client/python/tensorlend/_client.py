@@ -31,12 +31,6 @@ def _dims(shape: Any) -> list[int]:
     return dims
 
 
-def _bundle(members: dict[str, Tensor], ref: str, meta: str) -> Bundle:
-    bundle = Bundle(members)
-    bundle._ref, bundle._meta = ref, meta
-    return bundle
-
-
 def _ref_of(value: str | Tensor | Bundle | None) -> str | None:
     if not isinstance(value, Tensor | Bundle):
         return value
@@ -150,7 +144,7 @@ class Client:
         target = None if device is None else device_name(device)
         after = None if newer_than is None else _ref_of(newer_than)
         value = self._native.fetch(key, mode, target, after, timeout, take)
-        return _bundle(*value) if isinstance(value, tuple) else value
+        return Bundle._of(*value) if isinstance(value, tuple) else value
 
     # The result is Any, not `Tensor | Bundle`: the caller knows which it put.
     def get(
@@ -265,7 +259,7 @@ class Client:
         by_position = not isinstance(inputs, Mapping)
         if hasattr(model, "run_with_iobinding"):
             return _local_run.run(self, model, tensors, by_position, names, target, timeout)
-        return _bundle(
+        return Bundle._of(
             *_core.run(self._native, model, tensors, by_position, names, target, timeout)
         )
 

@@ -199,7 +199,7 @@ def run(
         timer.cancel()
 
     # Publishing seals the buffers, and copies what is not in one.
-    bundle: Bundle = client.take(client.put(results, scoped=True))
+    members = client.take(client.put(results, scoped=True))
     unsupported = {
         port.name: "strings"
         if port.type == "tensor(string)"
@@ -207,7 +207,5 @@ def run(
         for port in session.get_outputs()
         if not _dtype(port)
     }
-    bundle._ref = ""
-    if unsupported and not outputs:
-        bundle._meta = json.dumps({"unsupported_outputs": unsupported})
-    return bundle
+    meta = json.dumps({"unsupported_outputs": unsupported}) if unsupported and not outputs else ""
+    return Bundle._of(members, "", meta)

@@ -57,9 +57,7 @@ def _redeem_bundle(
     members: dict[str, Tensor] = {}
     for ticket, mode in tickets:
         members |= _client(address).take(ticket, mode=mode)
-    bundle = Bundle({name: members[name] for name in names})
-    bundle._ref, bundle._meta = ref, meta
-    return bundle
+    return Bundle._of({name: members[name] for name in names}, ref, meta)
 
 
 def _address_for(tensors: Iterable[Tensor]) -> str:
