@@ -21,11 +21,13 @@ dependencies:
   - onnxruntime-cpp=1.24.2=*cpu
   - nlohmann_json=3.12
   - cli11=2
+  - prometheus-cpp=1
   - zlib
   - gtest=1.17
   - gmock=1.17
   - benchmark=1.9
   - buf=1
+  - grpcurl
   - cuda-driver-dev=13
   - cuda-cudart-dev=13
   - patchelf

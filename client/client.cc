@@ -177,6 +177,15 @@ absl::StatusOr<Stats> Client::GetStats() {
   for (const auto& of : response.clients()) {
     stats.clients.push_back({of.name(), of.leases(), of.held_bytes()});
   }
+  for (const auto& of : response.channels()) {
+    stats.channels.push_back({of.name(), of.senders(), of.receivers(),
+                              of.sent(), of.depth(), of.dropped(),
+                              of.held_bytes()});
+    for (const auto& group : of.groups()) {
+      stats.channels.back().groups.push_back(
+          {group.name(), group.receivers(), group.depth(), group.dropped()});
+    }
+  }
   return stats;
 }
 

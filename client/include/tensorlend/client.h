@@ -100,6 +100,22 @@ struct Stats {
     uint64_t leases = 0;
     uint64_t held_bytes = 0;
   };
+  struct OfGroup {
+    std::string name;
+    uint64_t receivers = 0;
+    uint64_t depth = 0;
+    uint64_t dropped = 0;
+  };
+  struct OfChannel {
+    std::string name;
+    uint64_t senders = 0;
+    uint64_t receivers = 0;
+    uint64_t sent = 0;
+    uint64_t depth = 0;
+    uint64_t dropped = 0;
+    uint64_t held_bytes = 0;
+    std::vector<OfGroup> groups;
+  };
   // Totals over the devices.
   uint64_t used_bytes = 0;
   uint64_t pooled_bytes = 0;
@@ -110,6 +126,7 @@ struct Stats {
   uint64_t runs = 0;
   std::vector<OfDevice> devices;
   std::vector<OfClient> clients;
+  std::vector<OfChannel> channels;
 };
 
 // A connection to a daemon. Thread-safe, and usable on both sides of a fork().
