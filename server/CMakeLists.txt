@@ -1,6 +1,6 @@
 add_library(tensorlend_server STATIC
   allocator.cc daemon.cc division_guard.cc event_loop.cc free_list.cc grpc_call.cc
-  grpc_front_end.cc handlers.cc
+  grpc_front_end.cc grpc_server.cc handlers.cc
   job_handlers.cc jobs.cc listener.cc local_connection.cc local_front_end.cc lookups.cc
   memory_budget.cc models.cc payload.cc pool.cc preload.cc runtime.cc sessions.cc
   socket_claim.cc store.cc usage.cc)

@@ -16,7 +16,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/event_loop.h"
-#include "server/grpc_front_end.h"
+#include "server/grpc_server.h"
 #include "server/handlers.h"
 #include "server/local_front_end.h"
 #include "server/memory_budget.h"
@@ -117,7 +117,7 @@ absl::Status Serve(const DaemonOptions& options) {
   TL_ASSIGN_OR_RETURN(auto local,
                       LocalFrontEnd::Start(*loop, handlers, address));
   TL_ASSIGN_OR_RETURN(const auto grpc,
-                      GrpcFrontEnd::Start(*loop, handlers, address));
+                      GrpcServer::Start(*loop, handlers, address));
   if (options.parent_fd >= 0) {
     TellParent(options.parent_fd, address.uri() + "\n");
   } else {

@@ -3,27 +3,16 @@
 
 #include <memory>
 
-#include "absl/status/statusor.h"
-#include "common/address.h"
+#include "grpcpp/impl/service_type.h"
 
 namespace tensorlend::internal {
 
 class EventLoop;
 class Handlers;
 
-// Serves TensorService, health checks and reflection.
-class GrpcFrontEnd {
- public:
-  static absl::StatusOr<std::unique_ptr<GrpcFrontEnd>> Start(
-      EventLoop& loop, Handlers& handlers, const Address& address);
-  virtual ~GrpcFrontEnd() = default;
-
-  virtual void StopAccepting() = 0;
-
-  // After StopAccepting, ends every call and blocks until they have ended. That
-  // needs the event loop, so call it on another thread.
-  virtual void Shutdown() = 0;
-};
+// Returns TensorService, for a GrpcServer to serve.
+std::unique_ptr<grpc::Service> MakeGrpcService(EventLoop& loop,
+                                               Handlers& handlers);
 
 }  // namespace tensorlend::internal
 
