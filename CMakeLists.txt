@@ -20,9 +20,11 @@ if(TENSORLEND_TESTS)
   add_subdirectory(tests)
 endif()
 
+include(cmake/install.cmake)
+
 # Everything that a user runs, without the tests.
 add_custom_target(product)
-add_dependencies(product tensorlend_cli tensorlend_daemon)
+add_dependencies(product ${programs} ${libraries})
 if(TENSORLEND_TESTS)
   add_dependencies(product fake_cuda ort_reader)
 endif()

@@ -2,7 +2,8 @@ add_library(tensorlend_client STATIC
   bundle.cc client.cc connection.cc fetch.cc fork_lock.cc lease.cc link.cc publish.cc
   reaper.cc segment.cc tensor.cc tensor_copy.cc wire.cc)
 add_library(tensorlend::client ALIAS tensorlend_client)
-target_include_directories(tensorlend_client PUBLIC include)
+target_include_directories(tensorlend_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tensorlend_client PUBLIC tensorlend_common)
 
 add_library(tensorlend_ort STATIC ort.cc models/models.cc models/run_session.cc)

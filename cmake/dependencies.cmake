@@ -7,15 +7,10 @@ find_package(dlpack CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 
-# ONNX Runtime's packages lay their headers out in different ways, and some have
-# no usable CMake configuration.
-find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h REQUIRED
-  PATH_SUFFIXES onnxruntime onnxruntime/core/session)
-find_library(ONNXRUNTIME_LIBRARY onnxruntime REQUIRED)
-add_library(tensorlend::onnxruntime SHARED IMPORTED GLOBAL)
-set_target_properties(tensorlend::onnxruntime PROPERTIES
-  IMPORTED_LOCATION ${ONNXRUNTIME_LIBRARY}
-  INTERFACE_INCLUDE_DIRECTORIES ${ONNXRUNTIME_INCLUDE_DIR})
+include(cmake/onnxruntime.cmake)
+if(NOT TARGET tensorlend::onnxruntime)
+  message(FATAL_ERROR "Cannot find ONNX Runtime. Add its prefix to CMAKE_PREFIX_PATH.")
+endif()
 
 # Only cuda.h is needed: the driver is loaded at run time.
 find_path(CUDA_INCLUDE_DIR cuda.h REQUIRED

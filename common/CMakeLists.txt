@@ -5,7 +5,8 @@ add_library(tensorlend_common STATIC
   cuda/pinned_backend.cc
   files/errors.cc files/input_file.cc files/temp_folder.cc
   onnx/model_file.cc)
-target_include_directories(tensorlend_common PUBLIC include ${PROJECT_SOURCE_DIR})
+target_include_directories(tensorlend_common PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(tensorlend_common PUBLIC cxx_std_20)
 target_link_libraries(tensorlend_common
   PUBLIC tensorlend_proto dlpack::dlpack absl::check absl::flat_hash_map absl::log

@@ -3,7 +3,8 @@ add_library(tensorlend_proto STATIC
   tensorlend/onnx/outline.proto
   tensorlend/v1/local.proto tensorlend/v1/store.proto tensorlend/v1/tensor.proto)
 protobuf_generate(TARGET tensorlend_proto)
-target_include_directories(tensorlend_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(tensorlend_proto SYSTEM PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(tensorlend_proto PUBLIC protobuf::libprotobuf)
 
 add_library(tensorlend_grpc STATIC tensorlend/v1/service.proto)

@@ -15,14 +15,14 @@ import zipfile
 from pathlib import Path
 
 import conda_env
-from build_wheel import PROGRAM_LIBRARIES, PROGRAMS, ROOT
+from build_wheel import PROGRAM_LIBRARIES, PROGRAMS
 from bundle_libraries import bundle_programs
+from project_metadata import ROOT
 
 _NAME = "tensorlend-gpu-bundle"
 _MIB = 1 << 20
 _SIZE_LIMIT = 60 * _MIB
 _SOURCES = (
-    "proto/tensorlend/v1/*.proto",
     "tests/benchmarks/*.py",
     "tests/python/conftest.py",
     "tests/python/devices/**/*",

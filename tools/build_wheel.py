@@ -9,17 +9,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
-from typing import Any
 
 import conda_env
+import project_metadata
 from bundle_libraries import PLATFORM_TAG, bundle_extension, bundle_programs
+from project_metadata import ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 # Within the wheel.
 PROGRAMS = Path("tensorlend/bin")
 PROGRAM_LIBRARIES = Path("tensorlend/lib/daemon")
+_STUBS = Path("tensorlend/v1")
 _EXTENSION = Path("tensorlend/_core.abi3.so")
 _EXTENSION_LIBRARIES = Path("tensorlend/lib/extension")
 
@@ -28,55 +28,43 @@ _TAG = f"cp312-abi3-{PLATFORM_TAG}"
 _COMPILED_IN = ("cli11", "dlpack", "nanobind", "nlohmann_json")
 
 
-def _copy_python(stage: Path) -> None:
+def _copy_python(build: Path, stage: Path) -> None:
     sources = ROOT / "client" / "python"
     for source in (sources / "tensorlend").rglob("*"):
         if source.suffix in (".py", ".pyi", ".typed"):
             target = stage / source.relative_to(sources)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(build / "python" / _STUBS, stage / _STUBS, ignore=caches)
 
 
 def _copy_binaries(build: Path, stage: Path) -> list[Path]:
     """Returns the originals of the libraries that came with them."""
     extension = build / "python" / _EXTENSION
-    programs = {
-        build / "bin" / name: stage / PROGRAMS / name
-        for name in ("tensorlend", "tensorlend-daemon")
-    }
+    names = (build / "programs.txt").read_text().split()
+    programs = {build / "bin" / name: stage / PROGRAMS / name for name in names}
     return [
         *bundle_extension(extension, stage / _EXTENSION, stage / _EXTENSION_LIBRARIES),
         *bundle_programs(programs, stage / PROGRAM_LIBRARIES),
     ]
 
 
-def _write_metadata(project: dict[str, Any], info: Path) -> None:
+def _write_metadata(info: Path) -> None:
     licenses = info / "licenses"
     license_files = sorted(p.relative_to(licenses) for p in licenses.rglob("*") if p.is_file())
-    headers = [
-        "Metadata-Version: 2.4",
-        f"Name: {project['name']}",
-        f"Version: {project['version']}",
-        f"Summary: {project['description']}",
-        f"Requires-Python: {project['requires-python']}",
-        *(f"Requires-Dist: {requirement}" for requirement in project.get("dependencies", [])),
-        *(f"License-File: {file}" for file in license_files),
-        "Description-Content-Type: text/markdown",
-    ]
-    readme = (ROOT / project["readme"]).read_bytes()
-    (info / "METADATA").write_bytes("\n".join([*headers, "", ""]).encode() + readme)
+    (info / "METADATA").write_bytes(project_metadata.render(license_files))
     (info / "WHEEL").write_text(
         f"Wheel-Version: 1.0\nGenerator: tensorlend\nRoot-Is-Purelib: false\nTag: {_TAG}\n"
     )
 
 
 def build_wheel(build: Path, output: Path) -> Path:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    name = f"{project['name']}-{project['version']}"
+    name = project_metadata.NAME_AND_VERSION
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as directory:
         stage = Path(directory)
-        _copy_python(stage)
+        _copy_python(build, stage)
         libraries = _copy_binaries(build, stage)
 
         command = stage / f"{name}.data" / "scripts" / "tensorlend"
@@ -86,7 +74,7 @@ def build_wheel(build: Path, output: Path) -> Path:
 
         info = stage / f"{name}.dist-info"
         conda_env.copy_licenses(libraries, _COMPILED_IN, info / "licenses")
-        _write_metadata(project, info)
+        _write_metadata(info)
         pack = [sys.executable, "-m", "wheel", "pack", f"--dest-dir={output}", directory]
         subprocess.run(pack, check=True, stdout=subprocess.DEVNULL)
     return output / f"{name}-{_TAG}.whl"

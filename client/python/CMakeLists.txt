@@ -25,13 +25,34 @@ if(protobuf_type STREQUAL "SHARED_LIBRARY")
 endif()
 
 file(MAKE_DIRECTORY ${package}/bin)
-file(GLOB sources CONFIGURE_DEPENDS tensorlend/*.py tensorlend/*.pyi tensorlend/py.typed)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorlend
+  tensorlend/*.py tensorlend/*.pyi tensorlend/py.typed)
 foreach(source IN LISTS sources)
-  cmake_path(GET source FILENAME name)
-  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tensorlend/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/tensorlend-daemon
   ${package}/bin/tensorlend-daemon SYMBOLIC)
 
 add_custom_target(tensorlend_python ALL)
 add_dependencies(tensorlend_python tensorlend_core tensorlend_daemon)
+
+# tensorlend.v1: the gRPC stubs.
+set(TENSORLEND_STUB_GENERATOR "" CACHE PATH
+  "A folder with the grpcio-tools and mypy-protobuf packages, if Python does not have them")
+set(python ${CMAKE_COMMAND} -E env PYTHONPATH=${TENSORLEND_STUB_GENERATOR} ${Python_EXECUTABLE})
+execute_process(COMMAND ${python} -c "import grpc_tools, mypy_protobuf"
+  RESULT_VARIABLE no_generator ERROR_QUIET)
+if(no_generator)
+  message(WARNING "The Python package will lack tensorlend.v1 and a usable tensorlend.rpc, "
+    "because ${Python_EXECUTABLE} lacks grpcio-tools or mypy-protobuf.")
+  return()
+endif()
+set(script ${PROJECT_SOURCE_DIR}/tools/generate_stubs.py)
+file(GLOB protos CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/proto/tensorlend/v1/*.proto)
+add_custom_command(OUTPUT ${package}/v1/__init__.py VERBATIM
+  COMMAND ${python} ${script} ${PROJECT_SOURCE_DIR}/proto ${PROJECT_BINARY_DIR}/python
+  DEPENDS ${script} ${protos} ${PROJECT_SOURCE_DIR}/pyproject.toml)
+add_custom_target(tensorlend_stubs DEPENDS ${package}/v1/__init__.py)
+add_dependencies(tensorlend_python tensorlend_stubs)

@@ -1,24 +1,11 @@
-"""Python stubs, generated from the .proto files as a user would."""
+"""Short names for the package's gRPC stubs."""
 
-import importlib
-import tempfile
-from pathlib import Path
+from tensorlend.v1 import local_pb2 as local
+from tensorlend.v1 import service_pb2_grpc as service
+from tensorlend.v1 import store_pb2 as store
+from tensorlend.v1 import tensor_pb2 as tensor
 
-from grpc_tools import protoc
-from support import ROOT
-
-import tensorlend
-
-_directory = tempfile.TemporaryDirectory()
-_protos = [str(path) for path in (ROOT / "proto/tensorlend/v1").glob("*.proto")]
-_outputs = [f"--{kind}_out={_directory.name}" for kind in ("python", "grpc_python")]
-assert protoc.main(["protoc", f"-I{ROOT / 'proto'}", *_outputs, *_protos]) == 0
-tensorlend.__path__.append(str(Path(_directory.name, "tensorlend")))
-
-tensor = importlib.import_module("tensorlend.v1.tensor_pb2")
-store = importlib.import_module("tensorlend.v1.store_pb2")
-local = importlib.import_module("tensorlend.v1.local_pb2")
-service = importlib.import_module("tensorlend.v1.service_pb2_grpc")
+__all__ = ["local", "service", "store", "tensor", "uint8"]
 
 
 def uint8(size, **fields):

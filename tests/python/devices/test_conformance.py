@@ -242,7 +242,7 @@ def test_it_crosses_pid_ipc_and_mount_namespaces(client, backend, device):
 
 def test_grpc_stubs_move_it_by_copy(client, daemon, device):
     grpc = pytest.importorskip("grpc")
-    pytest.importorskip("grpc_tools")
+    pytest.importorskip("google.protobuf")
     from stubs import service, store, uint8
 
     data = np.random.default_rng(0).bytes(5 * MIB)

@@ -275,7 +275,7 @@ def test_unfinished_data_is_not_published_when_the_wait_fails(fake_cuda, client)
 
 def test_a_bare_stub_opens_a_legacy_handle_from_the_descriptor(cuda, monkeypatch):
     grpc = pytest.importorskip("grpc")
-    pytest.importorskip("grpc_tools")
+    pytest.importorskip("google.protobuf")
     from stubs import service, store
 
     monkeypatch.setenv("TENSORLEND_IDLE_SECONDS", "0.05")

@@ -1,0 +1,100 @@
+"""An outside project builds against what `cmake --install` installs."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from machine import SYSTEM_PATH, TOOLCHAIN, output
+from support import ROOT
+
+import tensorlend as tl
+
+pytestmark = pytest.mark.timeout(900)
+
+PROJECT = """
+cmake_minimum_required(VERSION 3.25)
+project(outside CXX)
+find_package(tensorlend 0.1 REQUIRED COMPONENTS ${components})
+add_executable(saver saver.cc)
+target_link_libraries(saver PRIVATE tensorlend::files)
+if(TARGET tensorlend::ort)
+  add_executable(ort_reader ort_reader.cc headers.cc)
+  target_link_libraries(ort_reader PRIVATE tensorlend::ort)
+endif()
+"""
+SAVER = """
+#include "tensorlend/files.h"
+int main(int, char** argv) {
+  auto bundle = tensorlend::Client::Connect().value().GetBundle(argv[1]);
+  return tensorlend::Save(bundle.value(), argv[2]).ok() ? 0 : 1;
+}
+"""
+MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[3] x) => (float[3] y) { y = Neg(x) }'
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """An installation that has since been moved."""
+    folder = tmp_path_factory.mktemp("installed")
+    output(ROOT / "dev", "install", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+@pytest.fixture
+def configure(prefix, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(PROJECT)
+    (tmp_path / "saver.cc").write_text(SAVER)
+    headers = [f'#include "tensorlend/{h.name}"\n' for h in prefix.glob("include/tensorlend/*.h")]
+    (tmp_path / "headers.cc").write_text("".join(headers))
+    shutil.copy(ROOT / "examples/ort_reader.cc", tmp_path)
+    tools = TOOLCHAIN / "bin"
+    command = [
+        *(tools / "cmake", "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja"),
+        f"-DCMAKE_MAKE_PROGRAM={tools}/ninja",
+        f"-DCMAKE_CXX_COMPILER={tools}/{platform.machine()}-conda-linux-gnu-g++",
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+    ]
+    return lambda *flags: subprocess.run(
+        [*command, *flags], env={"PATH": SYSTEM_PATH}, capture_output=True, text=True
+    )
+
+
+def test_an_outside_project_runs_against_the_installed_daemon(prefix, configure, tmp_path):
+    done = configure("-Dcomponents=ort")
+    assert done.returncode == 0, done.stderr
+    output("cmake", "--build", tmp_path / "build")
+    plan = (tmp_path / "build/build.ninja").read_text().replace(str(ROOT / ".dev/env"), "")
+    assert f"{ROOT}/" not in plan
+    assert (prefix / "share/tensorlend/proto/tensorlend/v1/service.proto").exists()
+
+    onnx.save(onnx.parser.parse_model(MODEL), tmp_path / "model.onnx")
+    address = str(tmp_path / "socket")
+    options = {"cwd": tmp_path, "env": {"TENSORLEND_ADDRESS": address}}
+    serve = [prefix / "bin/tensorlend", "serve", "--memory-limit=64MiB"]
+    with subprocess.Popen(serve, **options) as daemon:
+        try:
+            with tl.connect(address, timeout=60) as client:
+                client.put({"x": np.arange(3, dtype=np.float32)}, "in")
+            output("build/ort_reader", "model.onnx", "in", "out", **options)
+            output("build/saver", "out", "out.npz", **options)
+        finally:
+            daemon.terminate()
+    assert np.load(tmp_path / "out.npz")["y"].tolist() == [0, -1, -2]
+
+
+def test_only_the_ort_component_needs_onnx_runtime(configure):
+    hidden = "-DONNXRUNTIME_LIBRARY=OFF"
+    assert configure(hidden, "-Dcomponents=client;files").returncode == 0
+    assert "Cannot find ONNX Runtime" in configure(hidden, "-Dcomponents=ort").stderr
+
+
+def test_what_is_missing_is_named(configure):
+    assert "no component gpu" in configure("-Dcomponents=gpu").stderr
+    assert (
+        "Cannot find dlpack"
+        in configure("-Dcomponents=", "-DCMAKE_DISABLE_FIND_PACKAGE_dlpack=ON").stderr
+    )

@@ -1,0 +1,58 @@
+"""pip builds and installs the package from a git repository."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from machine import SYSTEM_PATH, TOOLCHAIN, Machine, output
+from support import ROOT
+
+# With nothing in ccache, this compiles the whole product.
+pytestmark = pytest.mark.timeout(1500)
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """The working tree, by way of a source archive."""
+    code = "import sys, build_backend; print(build_backend.build_sdist(sys.argv[1]))"
+    name = output(sys.executable, "-c", code, tmp_path, cwd=ROOT / "tools").strip()
+    with tarfile.open(tmp_path / name) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / name.removesuffix(".tar.gz")
+
+
+def test_the_source_archive_has_no_build_products(sources):
+    assert "Name: tensorlend\n" in (sources / "PKG-INFO").read_text()
+    assert {".dev", ".git", "__pycache__"}.isdisjoint(path.name for path in sources.rglob("*"))
+
+
+def test_a_wrong_toolchain_is_named(sources, tmp_path):
+    variables = os.environ | {"TENSORLEND_TOOLCHAIN": str(tmp_path)}
+    done = subprocess.run([sources / "dev", "wheel"], env=variables, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"{tmp_path}, which is not a .dev/env" in done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_pip_installs_from_git(sources, tmp_path):
+    git = ["git", "-C", sources, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        output(*git, *arguments)
+    (tmp_path / "user").mkdir()
+    machine = Machine(tmp_path / "user")
+    # The toolchain and ccache's files are borrowed, to save fetching and compiling them again.
+    variables = {
+        "PATH": f"{os.path.dirname(shutil.which('git'))}:{SYSTEM_PATH}",
+        "TENSORLEND_TOOLCHAIN": str(TOOLCHAIN),
+    }
+    pip = [sys.executable, "-m", "pip", "--python", machine.python]
+    install = ["install", "--no-index", "--no-cache-dir", f"git+file://{sources}"]
+    output(*pip, *install, env=os.environ | variables, cwd=tmp_path)
+    shutil.rmtree(sources)
+
+    machine.run_main_job()
+    assert machine.run("tensorlend", "--version").startswith("tensorlend ")
+    assert (machine.site / "tensorlend/v1/service_pb2_grpc.pyi").exists()
