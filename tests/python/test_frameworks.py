@@ -208,6 +208,6 @@ def test_an_unrelated_fault_goes_to_the_previous_handler_with_no_advice(daemon):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_extension_works_beside_another_native_protobuf(daemon, order):
-    first, second = ["tensorlend", "grpc_tools.protoc"][::order]
+    first, second = ["tensorlend._core", "grpc_tools.protoc"][::order]
     code = f"import {first}, {second}; c = tensorlend.connect(); c.get(c.put(b'x'))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,113 +1,25 @@
 """The wheel and the GPU bundle work away from the checkout, on the system's C++ runtime."""
 
-import contextlib
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
-import sys
-import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
-from support import MIB, ROOT, wait_until
+from machine import TOOLCHAIN, Machine, mapped_files, output, system_library
+from support import MIB, ROOT
 
 # The first test may have to wait for a build.
 pytestmark = pytest.mark.timeout(900)
 
-TOOLCHAIN = Path(sys.prefix).resolve()
-SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
+CORE = "tensorlend._core"
 NEIGHBOURS = "torch, jax, onnxruntime, grpc, grpc_tools.protoc"
 # What the GPU machine may lack, as prefixes of names in site-packages.
 NOT_ON_THE_GPU_MACHINE = ("grpc", "onnx-", "onnx.", "pip", "pytest_timeout")
-
-
-def output(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def mapped_files(maps):
-    return {Path(path) for path in re.findall(r" (/(?!memfd:).*)", maps)}
-
-
-def system_library(name):
-    listing = output("ldconfig", "-p", env={"PATH": SYSTEM_PATH})
-    return Path(re.search(rf"\s{re.escape(name)} \(.*64.* => (.*)", listing)[1]).resolve()
-
-
-def python_outside_conda():
-    """Returns an interpreter of our version, or None. Conda's bring a libstdc++ of their own."""
-    name = f"python{sysconfig.get_python_version()}"
-    candidates = [Path(directory, name) for directory in os.get_exec_path()]
-    for manager in (".pyenv/versions", ".local/share/uv/python"):
-        candidates += sorted(Path.home().glob(f"{manager}/*/bin/{name}"))
-    probe = "import ctypes, os, sys; sys.exit(os.path.exists(sys.base_prefix + '/conda-meta'))"
-    for candidate in filter(os.path.exists, candidates):
-        if subprocess.run([candidate, "-I", "-c", probe], capture_output=True).returncode == 0:
-            return candidate
-    return None
-
-
-class Machine:
-    """An empty virtual environment, and variables that lead nowhere else."""
-
-    def __init__(self, directory):
-        self.directory = directory
-        self.prefix = directory / "venv"
-        self.python = self.prefix / "bin" / "python"
-        self.site = Path(sysconfig.get_path("platlib", "venv", {"platbase": self.prefix}))
-        self.variables = {
-            "HOME": str(directory),
-            "ORT_DISABLE_TELEMETRY": "1",
-            "PATH": f"{self.prefix}/bin:{SYSTEM_PATH}",
-        }
-        # Conda's interpreter needs these to pass for the system's. Daemons must not inherit them.
-        self.client_variables = {}
-        self.interpreter_files = set()
-        base = python_outside_conda()
-        if base is None:
-            base = Path(sys.executable).resolve()
-            self.client_variables["LD_PRELOAD"] = " ".join(
-                str(system_library(name)) for name in ("libgcc_s.so.1", "libstdc++.so.6")
-            )
-            own = [base, *Path(sysconfig.get_path("stdlib")).glob("lib-dynload/*.so")]
-            linked = re.findall(r"=> (/.*) \(", output("ldd", *own))
-            self.interpreter_files = {Path(path).resolve() for path in own + linked}
-        output(base, "-m", "venv", "--without-pip", self.prefix)
-
-    def install(self, wheel):
-        output("uv", "pip", "install", "--offline", "--no-cache", "--python", self.python, wheel)
-
-    def borrow_packages(self, but=()):
-        for entry in Path(sysconfig.get_path("platlib")).iterdir():
-            if not f"{entry.name}.".startswith(("tensorlend", "__pycache__", *but)):
-                (self.site / entry.name).symlink_to(entry)
-
-    def run(self, *command, **variables):
-        return output(*command, cwd=self.directory, env=self.variables | variables)
-
-    def from_the_checkout(self, files):
-        return {
-            file
-            for file in files - self.interpreter_files
-            if file.is_relative_to(ROOT) or file.is_relative_to(TOOLCHAIN)
-        }
-
-    @contextlib.contextmanager
-    def serving(self):
-        """Runs `tensorlend serve`, and yields its process and its address."""
-        address = self.directory / "socket"
-        command = ["tensorlend", "serve", f"--address={address}", "--memory-limit=64MiB"]
-        with subprocess.Popen(command, cwd=self.directory, env=self.variables) as daemon:
-            try:
-                wait_until(lambda: address.exists() or daemon.poll() is not None)
-                yield daemon, address
-            finally:
-                daemon.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +71,74 @@ def test_the_installed_wheel_shares_a_tensor_and_loads_nothing_from_the_checkout
     assert not any(file.is_relative_to(package / "lib/daemon") for file in client)
 
 
+def test_the_installed_wheel_runs_the_main_job(wheel, tmp_path):
+    machine = Machine(tmp_path)
+    machine.install(wheel)
+    machine.run_main_job()
+
+
+def test_the_wheel_has_stubs_for_every_proto_and_declares_what_they_need(clean):
+    package = clean.site / "tensorlend/v1"
+    protos = list(ROOT.glob("proto/tensorlend/v1/*.proto"))
+    assert protos
+    for proto in protos:
+        assert (package / proto.name).read_bytes() == proto.read_bytes()
+        assert {file.suffix for file in package.glob(f"{proto.stem}_pb2.*")} == {".py", ".pyi"}
+    code = "import importlib.metadata as m; print(*m.requires('tensorlend'), sep='\\n')"
+    declared = re.findall(r'(.*)>=(.*); extra == "grpc"', clean.run("python", "-c", code))
+    tested = importlib.metadata.distributions(path=[os.environ["TENSORLEND_OLD_GRPC"]])
+    assert dict(declared) == {package.name: package.version for package in tested}
+
+
+@pytest.fixture(scope="module")
+def without_native_code(wheel, tmp_path_factory):
+    machine = Machine(tmp_path_factory.mktemp("pure"))
+    machine.install(wheel)
+    (machine.site / "tensorlend/_core.abi3.so").unlink()
+    machine.borrow_packages()
+    return machine
+
+
+@pytest.mark.parametrize("releases", ["oldest", "newest"])
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        (
+            "by_copy",
+            "[[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]\n"
+            "{'camera': 1} (1080, 1920, 3) 7.0\n"
+            "['frame', 'small']\n",
+        ),
+        ("zero_copy", "{'camera': 1} (1080, 1920, 3) 7.0 0 bytes copied\n"),
+    ],
+    ids=["by_copy", "zero_copy"],
+)
+def test_the_grpc_examples_need_no_native_code(without_native_code, releases, example, expected):
+    machine = without_native_code
+    old = {"PYTHONPATH": os.environ["TENSORLEND_OLD_GRPC"]} if releases == "oldest" else {}
+    versions = "import grpc, google.protobuf as p; print(grpc.__version__, p.__version__)"
+    assert (machine.run("python", "-c", versions, **old) == "1.59.0 4.25.0\n") == bool(old)
+    with machine.serving() as (_, address):
+        script = ROOT / f"examples/grpc/{example}.py"
+        assert machine.run("python", script, f"unix://{address}", **old) == expected
+
+
+def test_a_type_checker_reads_the_installed_stubs(crowded):
+    (crowded.directory / "typed.py").write_text(
+        "import grpc, tensorlend\n"
+        "from tensorlend.v1 import service_pb2_grpc, store_pb2\n"
+        "stub = service_pb2_grpc.TensorServiceStub(grpc.insecure_channel(''))\n"
+        "reveal_type(stub.Get(store_pb2.GetRequest(key='x')).value.ref)\n"
+        "stub.Get(store_pb2.PutRequest())\n"
+        "reveal_type(tensorlend.connect())\n"
+    )
+    command = [crowded.python, "-m", "mypy", "--strict", "typed.py"]
+    report = subprocess.run(command, cwd=crowded.directory, capture_output=True, text=True).stdout
+    assert re.search(r'typed.py:4: note: Revealed type is "(builtins.)?str"', report), report
+    assert re.findall(r"(\S+): error", report) == ["typed.py:5"]
+    assert re.search(r'typed.py:6: note: Revealed type is ".*Client"', report)
+
+
 def test_the_library_path_does_not_replace_a_bundled_library(clean, tmp_path):
     for name in ("libonnxruntime.so.1", "libssl.so.3", "libstdc++.so.6"):
         (tmp_path / name).write_text("Not a library.")
@@ -186,7 +166,7 @@ def test_the_wheel_has_types_and_licences_but_no_driver_or_toolchain_path(wheel)
     assert {"libstdcxx", "libgrpc", "libprotobuf", "nanobind", "onnxruntime-cpp"} <= licensed
 
 
-@pytest.mark.parametrize("modules", [f"tensorlend, {NEIGHBOURS}", f"{NEIGHBOURS}, tensorlend"])
+@pytest.mark.parametrize("modules", [f"{CORE}, {NEIGHBOURS}", f"{NEIGHBOURS}, {CORE}"])
 def test_the_wheel_works_beside_other_users_of_protobuf(crowded, modules):
     (crowded.directory / "a.proto").write_text('syntax = "proto3"; message A { string b = 1; }')
     code = f"""if True:

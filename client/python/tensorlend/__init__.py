@@ -5,50 +5,30 @@ with tensorlend.serve(), tensorlend.connect() as client:
     view = client.get("frame").numpy()  # In any process, over the same bytes.
 """
 
-from tensorlend import _core, _transit
-from tensorlend._bundle import Bundle
-from tensorlend._client import Client, connect
-from tensorlend._daemon import Daemon, serve
-from tensorlend._errors import (
-    AccessDeniedError,
-    DisconnectedError,
-    Error,
-    ExportError,
-    InvalidArgumentError,
-    NotFoundError,
-    OutOfMemoryError,
-    TimedOutError,
-    UnsupportedTypeError,
-)
-from tensorlend._files import FileAccessError, FileError, MissingFileError
-from tensorlend._names import Device, DType
-from tensorlend._sources import from_dlpack
-from tensorlend._tensor import Tensor
+import importlib as _importlib
+import importlib.util as _util
+import typing as _typing
 
-__version__ = _core.VERSION
+# The names load on first use, so that tensorlend.v1 and tensorlend.rpc need no native code.
+if _typing.TYPE_CHECKING:
+    from tensorlend._api import *  # noqa: F403
 
-__all__ = [
-    "AccessDeniedError",
-    "Bundle",
-    "Client",
-    "DType",
-    "Daemon",
-    "Device",
-    "DisconnectedError",
-    "Error",
-    "ExportError",
-    "FileAccessError",
-    "FileError",
-    "InvalidArgumentError",
-    "MissingFileError",
-    "NotFoundError",
-    "OutOfMemoryError",
-    "Tensor",
-    "TimedOutError",
-    "UnsupportedTypeError",
-    "connect",
-    "from_dlpack",
-    "serve",
-]
+    __version__: str
+else:
 
-_transit.register()
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and _util.find_spec(f"{__name__}.{name}"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if not name.startswith("_") or name in ("__all__", "__version__"):
+            errors = _importlib.import_module(f"{__name__}._errors")
+            if name.endswith("Error") and hasattr(errors, name):
+                return getattr(errors, name)
+            api = _importlib.import_module(f"{__name__}._api")
+            names = [*api.__all__, "__all__", "__version__"]
+            globals().update({key: getattr(api, key) for key in names})
+            if name in names:
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

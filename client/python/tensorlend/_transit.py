@@ -79,6 +79,5 @@ def _reduce_bundle(bundle: Bundle) -> tuple[Any, ...]:
     return _redeem_bundle, (address, tickets, list(bundle), bundle._ref, bundle._meta)
 
 
-def register() -> None:
-    ForkingPickler.register(Tensor, _reduce_tensor)
-    ForkingPickler.register(Bundle, _reduce_bundle)
+ForkingPickler.register(Tensor, _reduce_tensor)
+ForkingPickler.register(Bundle, _reduce_bundle)

@@ -1,0 +1,47 @@
+"""The public names of the package. Importing this loads the native extension."""
+
+from tensorlend import _core, _transit  # noqa: F401 (it registers with multiprocessing)
+from tensorlend._bundle import Bundle
+from tensorlend._client import Client, connect
+from tensorlend._daemon import Daemon, serve
+from tensorlend._errors import (
+    AccessDeniedError,
+    DisconnectedError,
+    Error,
+    ExportError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfMemoryError,
+    TimedOutError,
+    UnsupportedTypeError,
+)
+from tensorlend._files import FileAccessError, FileError, MissingFileError
+from tensorlend._names import Device, DType
+from tensorlend._sources import from_dlpack
+from tensorlend._tensor import Tensor
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "AccessDeniedError",
+    "Bundle",
+    "Client",
+    "DType",
+    "Daemon",
+    "Device",
+    "DisconnectedError",
+    "Error",
+    "ExportError",
+    "FileAccessError",
+    "FileError",
+    "InvalidArgumentError",
+    "MissingFileError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "Tensor",
+    "TimedOutError",
+    "UnsupportedTypeError",
+    "connect",
+    "from_dlpack",
+    "serve",
+]

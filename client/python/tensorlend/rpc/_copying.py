@@ -1,0 +1,117 @@
+"""Puts and gets by copy, within gRPC's default limit on the size of a message."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from types import EllipsisType
+from typing import Any
+
+import grpc
+import numpy as np
+
+from tensorlend._errors import DisconnectedError
+from tensorlend.rpc._requests import put_request, seconds, translated_errors
+from tensorlend.rpc._values import Bundle, Bytes, Tensor, assemble, size_of
+from tensorlend.v1 import store_pb2
+from tensorlend.v1.service_pb2_grpc import TensorServiceStub
+
+_MESSAGE_BYTES = 4_000_000
+_CHUNK_BYTES = 1 << 20
+# At most this much frames one tensor's bytes in a message.
+_FRAMING_BYTES = 16
+
+
+def _chunks(request: store_pb2.PutRequest, parts: list[Bytes]) -> Iterator[store_pb2.UploadRequest]:
+    yield store_pb2.UploadRequest(put=request)
+    for part in parts:
+        for start in range(0, part.size, _CHUNK_BYTES):
+            yield store_pb2.UploadRequest(data=part[start : start + _CHUNK_BYTES].tobytes())
+
+
+def put(
+    stub: TensorServiceStub,
+    value: object,
+    name: str | None = None,
+    *,
+    meta: Mapping[str, Any] | None = None,
+    ttl: float | EllipsisType | None = ...,
+    mutable: bool = False,
+    timeout: float | None = 0,
+) -> str:
+    """Stores a copy of an array, or of a dict of them, and returns its ref.
+
+    Up to 4 MB this is one Put, and above that an Upload. The arguments are those of Client.put.
+    """
+    request, sources = put_request(value, name, meta, ttl, mutable, timeout)
+    parts = [source.raw() for source in sources]
+    with translated_errors():
+        if request.ByteSize() + sum(part.size + _FRAMING_BYTES for part in parts) > _MESSAGE_BYTES:
+            return stub.Upload(_chunks(request, parts)).ref
+        for spec, part in zip(request.tensors, parts, strict=True):
+            spec.data = part.tobytes()
+        return stub.Put(request).ref
+
+
+def _download(stub: TensorServiceStub, request: store_pb2.GetRequest) -> Tensor | Bundle:
+    stream = stub.Download(store_pb2.DownloadRequest(get=request))
+    try:
+        first = next(iter(stream))
+        parts = [np.empty(size_of(spec), np.uint8) for spec in first.value.tensors]
+        chunks = (message.data for message in itertools.chain([first], stream))
+        chunk = memoryview(b"")
+        for part in parts:
+            room = part.data
+            while room:
+                if not chunk:
+                    if (data := next(chunks, None)) is None:
+                        raise DisconnectedError("The download ended before all its bytes came.")
+                    chunk = memoryview(data)
+                size = min(len(room), len(chunk))
+                room[:size] = chunk[:size]
+                room, chunk = room[size:], chunk[size:]
+        for _ in chunks:  # To the end, since cancelling would undo a take.
+            pass
+    finally:
+        stream.cancel()
+    return assemble(first.value, list(map(Tensor, first.value.tensors, parts)))
+
+
+def get(
+    stub: TensorServiceStub,
+    key: str,
+    *,
+    take: bool = False,
+    newer_than: str | None = None,
+    timeout: float | None = 0,
+) -> Any:
+    """Returns a private, writable copy of a value: a Tensor or a Bundle, as it was put.
+
+    Up to 4 MB this is one Get, and above that a Download too. `take` also deletes the value.
+    """
+    request = store_pb2.GetRequest(
+        key=key, take=take, newer_than=newer_than or "", timeout=seconds(timeout)
+    )
+    with translated_errors():
+        try:
+            value = stub.Get(request).value
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.OUT_OF_RANGE:
+                raise
+        else:
+            parts = [np.frombuffer(spec.data, np.uint8).copy() for spec in value.tensors]
+            return assemble(value, list(map(Tensor, value.tensors, parts)))
+        return _download(stub, request)
+
+
+def names(stub: TensorServiceStub, prefix: str = "") -> list[str]:
+    """Returns the names that start with `prefix`, from as many pages as that takes."""
+    request = store_pb2.ListRequest(prefix=prefix)
+    found: list[str] = []
+    with translated_errors():
+        while True:
+            page = stub.List(request)
+            found += [entry.name for entry in page.entries]
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token

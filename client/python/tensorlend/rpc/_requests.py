@@ -1,0 +1,120 @@
+"""Turns arguments into requests, and failed calls into the package's exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any
+
+import grpc
+import numpy as np
+import numpy.typing as npt
+
+from tensorlend import _meta
+from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError, from_status
+from tensorlend._names import dtype_name
+from tensorlend.rpc import _dtypes
+from tensorlend.rpc._values import Bundle, Bytes, Tensor
+from tensorlend.v1 import store_pb2, tensor_pb2
+
+
+@contextlib.contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise from_status(error.code().value[0], (error.details() or "").encode()) from error
+
+
+def seconds(time: float | None) -> float:
+    return math.inf if time is None else time
+
+
+@dataclass
+class Source:
+    """A tensor to put. `array` has its elements, or their bytes, in any layout or byte order."""
+
+    original: object
+    dtype: str
+    shape: tuple[int, ...]
+    array: npt.NDArray[Any]
+
+    def raw(self) -> Bytes:
+        """Returns the bytes as the daemon stores them, with no copy if they are that already."""
+        native = np.ascontiguousarray(self.array, self.array.dtype.newbyteorder("="))
+        return native.reshape(-1).view(np.uint8)
+
+    def copy_to(self, target: Bytes) -> None:
+        native = self.array.dtype.newbyteorder("=")
+        np.copyto(target.view(native).reshape(self.array.shape), self.array)
+
+
+def _as_array(value: Any) -> npt.NDArray[Any]:
+    if hasattr(value, "__array__"):
+        return np.asarray(value)
+    if hasattr(value, "numpy"):  # An OrtValue, whose DLPack export has no bool.
+        return np.asarray(value.numpy())
+    if hasattr(value, "__dlpack__"):
+        return np.from_dlpack(value)
+    try:
+        return np.asarray(memoryview(value))
+    except TypeError:
+        raise UnsupportedTypeError(
+            f"A {type(value).__name__} is not a tensor. Pass an array, or a dict of them."
+        ) from None
+
+
+def _source(value: Any) -> Source:
+    if isinstance(value, Tensor):
+        return Source(value, str(value.dtype), value.shape, value.raw())
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.device.type != "cpu":
+            raise InvalidArgumentError(f"The tensor is on {value.device}. Move it to the CPU.")
+        dtype = dtype_name(value.dtype)
+        plain = value.detach()
+        if dtype in _dtypes.DLPACK_CODES:
+            plain = plain.view(getattr(torch, f"int{_dtypes.bits(dtype)}"))
+        return Source(value, dtype, tuple(value.shape), plain.numpy(force=True))
+    array = _as_array(value)
+    dtype, shape = array.dtype.name, array.shape
+    _dtypes.number(dtype)
+    if _dtypes.bits(dtype) == 4:  # NumPy keeps a byte for each element.
+        nibbles = np.zeros(array.size + array.size % 2, np.uint8)
+        nibbles[: array.size] = array.reshape(-1).view(np.uint8) & 0xF
+        array = nibbles[::2] | nibbles[1::2] << 4
+    return Source(value, dtype, shape, array)
+
+
+def put_request(
+    value: object,
+    name: str | None,
+    meta: Mapping[str, Any] | None,
+    ttl: float | EllipsisType | None,
+    mutable: bool,
+    timeout: float | None,
+) -> tuple[store_pb2.PutRequest, list[Source]]:
+    """Returns a request whose tensors have no bytes or blocks yet, and a source for each."""
+    if meta is None and isinstance(value, Tensor | Bundle):
+        meta = value.meta or None
+    members = value if isinstance(value, Mapping) else {"": value}
+    if not all(isinstance(key, str) for key in members):
+        raise UnsupportedTypeError("The names in a bundle must be strings.")
+    sources = [_source(member) for member in members.values()]
+    request = store_pb2.PutRequest(
+        name=name or "",
+        tensors=[
+            tensor_pb2.Tensor(name=key, dtype=_dtypes.number(source.dtype), shape=source.shape)
+            for key, source in zip(members, sources, strict=True)
+        ],
+        bundle=isinstance(value, Mapping),
+        meta=_meta.encode(meta) or "",
+        ttl=None if isinstance(ttl, EllipsisType) else seconds(ttl),
+        writable=mutable,
+        timeout=seconds(timeout),
+    )
+    return request, sources
