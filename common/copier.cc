@@ -5,7 +5,6 @@
 #include "common/backends.h"
 #include "common/cuda/copy.h"
 #include "common/cuda/fence.h"
-#include "common/host_copy.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -36,7 +35,7 @@ absl::Status Copier::Add(const View& source, Device device, std::byte* target) {
   if (spec.nbytes == 0) return absl::OkStatus();
   const bool from_gpu = spec.device.type == DeviceType::kCuda;
   if (!from_gpu && device.type != DeviceType::kCuda) {
-    CopyCompact(source, target);
+    host_.Add(source, target);
   } else if (source.compact() || spec.device == device) {
     const int ordinal = from_gpu ? spec.device.index : device.index;
     TL_RETURN_IF_ERROR(UseGpu(ordinal));
@@ -49,6 +48,7 @@ absl::Status Copier::Add(const View& source, Device device, std::byte* target) {
     compact.data = scratch.data;
     scratch_.push_back(std::move(scratch.owner));
     TL_RETURN_IF_ERROR(Add(source, compact.spec.device, compact.data));
+    host_.Finish();  // The GPU is about to read the scratch memory.
     return Add(compact, device, target);
   }
   copied_bytes_ += spec.nbytes;
@@ -56,6 +56,7 @@ absl::Status Copier::Add(const View& source, Device device, std::byte* target) {
 }
 
 absl::Status Copier::Finish() {
+  host_.Finish();
   absl::Status status;
   for (const int ordinal : std::exchange(busy_gpus_, {})) {
     status.Update(WaitForGpuCopies(ordinal, stream_));

@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "common/dlpack.h"
+#include "common/host_copy.h"
 #include "common/layout.h"
 
 namespace tensorlend::internal {
@@ -42,6 +43,7 @@ class Copier {
   absl::Status UseGpu(int ordinal);
 
   std::optional<Stream> stream_;
+  HostCopier host_;
   std::set<Device> awaited_;
   std::set<int> busy_gpus_;
   std::vector<Owner> scratch_;

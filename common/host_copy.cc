@@ -2,16 +2,25 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
+
+#include "common/bounds.h"
+#include "common/bulk_copy.h"
+#include "common/parallel.h"
+#include "common/plane_copy.h"
 
 namespace tensorlend::internal {
 namespace {
 
-struct Axis {
-  int64_t count;
-  int64_t from;  // Strides in bytes.
-  int64_t to;
-};
-using Axes = absl::InlinedVector<Axis, 6>;
+// A smaller tensor is copied at once, with no system call.
+constexpr uint64_t kMinDeferredBytes = 256 * kKiB;
+// What a thread takes at a time. New pages, which the kernel zeroes, are still
+// in the core's own cache when they are overwritten.
+constexpr uint64_t kPieceBytes = kMiB;
+// Memory bandwidth runs out long before a large machine's cores do.
+constexpr int kMaxThreads = 4;
+
+using Axes = absl::InlinedVector<CopyAxis, 6>;
 
 // The source's axes, outermost first, with neighbours merged where one stride
 // covers both. Never empty.
@@ -37,54 +46,12 @@ Axes MergedAxes(const View& source) {
 
 // Calls `visit(from, to)` with the offsets of each position of `axes`.
 template <typename Visit>
-void ForEach(absl::Span<const Axis> axes, int64_t from, int64_t to,
+void ForEach(absl::Span<const CopyAxis> axes, int64_t from, int64_t to,
              const Visit& visit) {
   if (axes.empty()) return visit(from, to);
-  const Axis axis = axes.front();
+  const CopyAxis axis = axes.front();
   for (int64_t i = 0; i < axis.count; ++i) {
     ForEach(axes.subspan(1), from + (i * axis.from), to + (i * axis.to), visit);
-  }
-}
-
-// Copies a plane in tiles that fit the cache, with the longer side of a tile
-// innermost, so that transposes and short rows (RGB pixels) are both quick.
-template <size_t kItem>
-void CopyPlane(Axis outer, Axis inner, const std::byte* from, std::byte* to) {
-  constexpr int64_t kShortRow = 8;
-  constexpr int64_t kOuterTile = 32;
-  constexpr int64_t kInnerTile = 256;
-  if (inner.count < kShortRow && outer.count > inner.count) {
-    std::swap(outer, inner);
-  }
-  for (int64_t o0 = 0; o0 < outer.count; o0 += kOuterTile) {
-    const int64_t o1 = std::min(o0 + kOuterTile, outer.count);
-    for (int64_t i0 = 0; i0 < inner.count; i0 += kInnerTile) {
-      const int64_t i1 = std::min(i0 + kInnerTile, inner.count);
-      for (int64_t o = o0; o < o1; ++o) {
-        const std::byte* row_from = from + (o * outer.from);
-        std::byte* row_to = to + (o * outer.to);
-#pragma GCC unroll 8
-        for (int64_t i = i0; i < i1; ++i) {
-          std::memcpy(row_to + (i * inner.to), row_from + (i * inner.from),
-                      kItem);
-        }
-      }
-    }
-  }
-}
-
-auto* PlaneCopier(int64_t item) {
-  switch (item) {
-    case 1:
-      return &CopyPlane<1>;
-    case 2:
-      return &CopyPlane<2>;
-    case 4:
-      return &CopyPlane<4>;
-    case 8:
-      return &CopyPlane<8>;
-    default:
-      return &CopyPlane<16>;
   }
 }
 
@@ -92,7 +59,7 @@ void CopyStrided(const View& source, std::byte* target) {
   constexpr int64_t kMinMemcpyBytes = 32;
   const int64_t item = ItemSize(source.spec.dtype);
   Axes axes = MergedAxes(source);
-  const Axis inner = axes.back();
+  const CopyAxis inner = axes.back();
   axes.pop_back();
   if (inner.from == item && inner.count * item >= kMinMemcpyBytes) {
     ForEach(axes, 0, 0, [&](int64_t from, int64_t to) {
@@ -101,14 +68,14 @@ void CopyStrided(const View& source, std::byte* target) {
     return;
   }
   // Pair the target's innermost axis with the source's tightest other one.
-  Axis outer = {1, 0, 0};
+  CopyAxis outer = {1, 0, 0};
   if (!axes.empty()) {
     auto* tightest = std::ranges::min_element(
-        axes, {}, [](const Axis& axis) { return std::abs(axis.from); });
+        axes, {}, [](const CopyAxis& axis) { return std::abs(axis.from); });
     outer = *tightest;
     axes.erase(tightest);
   }
-  auto* copy_plane = PlaneCopier(item);
+  const PlaneCopier copy_plane = ChoosePlaneCopier(outer, inner, item);
   ForEach(axes, 0, 0, [&](int64_t from, int64_t to) {
     copy_plane(outer, inner, source.data + from, target + to);
   });
@@ -122,9 +89,7 @@ void PackNibbles(const View& source, std::byte* target) {
   });
 }
 
-}  // namespace
-
-void CopyCompact(const View& source, std::byte* target) {
+void CopyThroughCache(const View& source, std::byte* target) {
   const Spec& spec = source.spec;
   if (spec.nbytes == 0) return;
   if (source.padded) return PackNibbles(source, target);
@@ -139,6 +104,47 @@ void CopyCompact(const View& source, std::byte* target) {
       std::reverse(at, at + width);
     }
   }
+}
+
+}  // namespace
+
+void HostCopier::Add(const View& source, std::byte* target) {
+  const uint64_t size = source.spec.nbytes;
+  if (size < kMinDeferredBytes) return CopyThroughCache(source, target);
+  if (!source.compact()) return pieces_.push_back({source, target});
+  for (uint64_t at = 0; at < size; at += kPieceBytes) {
+    pieces_.push_back({ViewBytes(Device{}, source.data + at,
+                                 std::min(kPieceBytes, size - at)),
+                       target + at});
+  }
+}
+
+void HostCopier::Finish() {
+  if (pieces_.empty()) return;
+  const std::vector<Piece> pieces = std::exchange(pieces_, {});
+  uint64_t total = 0;
+  for (const Piece& piece : pieces) total += piece.source.spec.nbytes;
+  const bool uncached = total >= UncachedCopyBytes();
+  const int threads =
+      uncached ? static_cast<int>(std::min<size_t>(
+                     std::min(UsableCpus(), kMaxThreads), pieces.size()))
+               : 1;
+  ParallelFor(pieces.size(), threads, [&](size_t index) {
+    const auto& [source, target] = pieces[index];
+    const bool fresh =
+        total >= kPieceBytes && Prefault(target, source.spec.nbytes);
+    if (uncached && !fresh && source.compact()) {
+      StreamBytes(target, source.data, source.spec.nbytes);
+    } else {
+      CopyThroughCache(source, target);
+    }
+  });
+}
+
+void CopyCompact(const View& source, std::byte* target) {
+  HostCopier copier;
+  copier.Add(source, target);
+  copier.Finish();
 }
 
 }  // namespace tensorlend::internal
