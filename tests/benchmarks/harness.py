@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import importlib
 import json
+import multiprocessing
 import os
 import shutil
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +34,17 @@ def interleave(rounds: int, *samplers: Callable[[], float]) -> list[float]:
     """Calls the samplers in turn, so that drift hits them alike, and returns each one's median."""
     samples = [[sample() for sample in samplers] for _ in range(_WARM_UP_ROUNDS + rounds)]
     return [statistics.median(own) for own in zip(*samples[_WARM_UP_ROUNDS:], strict=True)]
+
+
+def measure_late(module: str, function: str, quick: bool) -> Iterator[Any]:
+    """Imports a measurement only to run it, so that the others run without what it needs."""
+    yield from getattr(importlib.import_module(module), function)(quick)
+
+
+def in_new_process[T](function: Callable[..., T], *arguments: object) -> T:
+    """Calls `function` where what it imports, starts or sets cannot disturb later rows."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _choose_cpus() -> tuple[int, int | None]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Iterator
 from functools import partial
 
-from report import Row
+from harness import measure_late
 
 METHOD = (
     "The models have random float32 weights in an external data file, which is in the page cache. "
@@ -22,15 +20,9 @@ METHOD = (
     "Round trips and pinning are as for `get`."
 )
 
-
-def _measure(module: str, function: str, quick: bool) -> Iterator[Row]:
-    # Imported late, so that the other groups run on a machine without onnx, onnxruntime or grpc.
-    yield from getattr(importlib.import_module(module), function)(quick)
-
-
 MEASUREMENTS = {
-    "model/workers": partial(_measure, "model_sessions", "workers"),
-    "model/session": partial(_measure, "model_sessions", "run_times"),
-    "model/run": partial(_measure, "model_calls", "overhead"),
-    "model/grpc": partial(_measure, "model_calls", "against_grpc"),
+    "model/workers": partial(measure_late, "model_sessions", "workers"),
+    "model/session": partial(measure_late, "model_sessions", "run_times"),
+    "model/run": partial(measure_late, "model_calls", "overhead"),
+    "model/grpc": partial(measure_late, "model_calls", "against_grpc"),
 }

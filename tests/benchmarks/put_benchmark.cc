@@ -6,6 +6,7 @@
 
 #include "absl/log/check.h"
 #include "benchmark/benchmark.h"
+#include "common/bulk_copy.h"
 #include "tensorlend/client.h"
 #include "tests/benchmarks/harness.h"
 #include "tests/cpp/daemon_process.h"
@@ -30,13 +31,18 @@ void Put(benchmark::State& state) {
     benchmark::DoNotOptimize(std::memcpy(target.data(), source.data(), kBytes));
     benchmark::ClobberMemory();
   };
+  const auto stream = [&] {
+    internal::StreamBytes(reinterpret_cast<std::byte*>(target.data()),
+                          reinterpret_cast<std::byte*>(source.data()), kBytes);
+  };
   const auto check = [&] {
     const Tensor stored = daemon.Connect().GetTensor("array").value();
     CHECK_EQ(stored.nbytes(), kBytes);
     CHECK_EQ(std::memcmp(stored.data(), source.data(), kBytes), 0);
   };
   Interleave(state, {{"ours", [&] { return SecondsPerCall(1, put); }},
-                     {"floor", [&] { return SecondsPerCall(1, copy); }}});
+                     {"floor", [&] { return SecondsPerCall(1, copy); }},
+                     {"streamed", [&] { return SecondsPerCall(1, stream); }}});
   check();
   // A recycled block already holds the old contents, so try new ones too.
   std::iota(source.begin(), source.end(), 1);

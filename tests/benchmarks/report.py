@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,14 @@ class Row:
     met: bool | None = None
     # Printed under the table.
     note: str = ""
+
+
+@dataclass(frozen=True)
+class Appendix:
+    """Markdown to print after the table, and a function that draws it to a file."""
+
+    text: str
+    draw: Callable[[Path], None] | None = None
 
 
 def format_seconds(seconds: float) -> str:
@@ -44,13 +52,29 @@ def compare(work: str, ours: float, floor: float, floor_name: str, limit: float 
     )
 
 
+def faster(work: str, ours: float, theirs: float, their_name: str, factor: float | None) -> Row:
+    """Returns the row for a time that should be `factor` times faster than another."""
+    return Row(
+        work=work,
+        ours=format_seconds(ours),
+        floor=f"{format_seconds(theirs)} ({their_name})",
+        ratio=f"{theirs / ours:.2f}x faster" if ours <= theirs else f"{ours / theirs:.2f}x slower",
+        target=_BLANK if factor is None else f"≥ {factor:g}x faster",
+        met=None if factor is None else ours * factor <= theirs,
+    )
+
+
 def table(rows: Sequence[Row]) -> str:
-    """Returns Markdown that is also aligned as plain text."""
     verdicts = {True: "yes", False: "**no**", None: _BLANK}
     lines = [["Work", "Ours", "Floor", "Ratio", "Target", "Met"]]
     lines += [[r.work, r.ours, r.floor, r.ratio, r.target, verdicts[r.met]] for r in rows]
+    return markdown(lines)
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """Returns a table, headed by the first line, that is also aligned as plain text."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
