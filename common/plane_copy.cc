@@ -70,7 +70,9 @@ void SplitChannels(CopyAxis channels, CopyAxis pixels,
     to += (kChannels - 1) * channels.to;
     channels.to = -channels.to;
   }
+#ifndef __clang__
 #pragma GCC ivdep  // The planes do not overlap.
+#endif
   for (int64_t i = 0; i < pixels.count; ++i) {
     for (int64_t c = 0; c < kChannels; ++c) {
       std::memcpy(to + (c * channels.to) + (i * kItem),

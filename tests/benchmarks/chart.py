@@ -33,12 +33,12 @@ def draw(
             axes.plot([median, p99], [row, row], "o-", color=colour, markevery=[0])
             label = format_time(median) if median < 1e-3 else f"{median * 1e3:.1f} ms"
             axes.text(median, row - 0.22, label, color=colour, fontsize="x-small", ha="center")
-        axes.set(title=heading, xscale="log", ylim=(len(times) - 0.5, -0.8))
+        axes.set(title=heading, xscale="log", facecolor="#f1f4f8", ylim=(len(times) - 0.5, -0.8))
         axes.set_yticks(range(len(times)), list(times))
         axes.set_xlim(min(map(min, times.values())) / 3, max(map(max, times.values())) * 2)
         axes.xaxis.set(major_formatter=format_time, minor_locator=NullLocator())
         axes.tick_params(length=0, labelsize="small")
-        axes.grid(axis="x", color="#e2e8f0")
+        axes.grid(axis="x", color="white")
         axes.spines[:].set_visible(False)
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensorlend"}):
