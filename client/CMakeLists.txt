@@ -1,6 +1,7 @@
 add_library(tensorlend_client STATIC
   bundle.cc client.cc connection.cc fetch.cc fork_lock.cc lease.cc link.cc publish.cc
   reaper.cc segment.cc tensor.cc tensor_copy.cc wire.cc)
+target_sources(tensorlend_client PRIVATE describe.cc)
 add_library(tensorlend::client ALIAS tensorlend_client)
 target_include_directories(tensorlend_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -12,11 +13,7 @@ target_link_libraries(tensorlend_ort PUBLIC tensorlend_client tensorlend_common_
   PRIVATE absl::synchronization)
 
 add_subdirectory(files)
-
-add_executable(tensorlend_cli cli/main.cc)
-set_target_properties(tensorlend_cli PROPERTIES OUTPUT_NAME tensorlend)
-target_compile_definitions(tensorlend_cli PRIVATE TENSORLEND_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorlend_cli PRIVATE CLI11::CLI11)
+add_subdirectory(cli)
 
 if(TENSORLEND_PYTHON)
   add_subdirectory(python)

@@ -134,10 +134,19 @@ absl::Status Client::Delete(std::string_view key) {
 }
 
 absl::StatusOr<std::vector<std::string>> Client::List(std::string_view prefix) {
+  TL_ASSIGN_OR_RETURN(std::vector<ListEntry> entries, ListEntries(prefix));
+  std::vector<std::string> names;
+  names.reserve(entries.size());
+  for (ListEntry& entry : entries) names.push_back(std::move(entry.name));
+  return names;
+}
+
+absl::StatusOr<std::vector<ListEntry>> Client::ListEntries(
+    std::string_view prefix) {
   TL_RETURN_IF_ERROR(internal::CheckLabel("prefix", prefix));
   // One connection throughout, so that all the pages are from one daemon.
   TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
-  std::vector<std::string> names;
+  std::vector<ListEntry> entries;
   std::string token;
   do {
     v1::ClientFrame request;
@@ -146,11 +155,11 @@ absl::StatusOr<std::vector<std::string>> Client::List(std::string_view prefix) {
     TL_ASSIGN_OR_RETURN(const internal::Reply reply,
                         link_->Call(*connection, request));
     for (const auto& entry : reply.frame.list().entries()) {
-      names.push_back(entry.name());
+      entries.push_back({entry.name(), entry.ref(), entry.nbytes()});
     }
     token = reply.frame.list().next_page_token();
   } while (!token.empty());
-  return names;
+  return entries;
 }
 
 absl::StatusOr<Stats> Client::GetStats() {

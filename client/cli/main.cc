@@ -1,42 +1,343 @@
-// The `tensorlend` command.
-#include <unistd.h>
-
+// The `tensorlend` command: its arguments and its help.
 #include <CLI/CLI.hpp>
-#include <cerrno>
-#include <cstdlib>
-#include <filesystem>
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <exception>
+#include <functional>
 #include <iostream>
+#include <map>
+#include <memory>
 #include <string>
-#include <system_error>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "client/cli/commands.h"
+#include "client/cli/processes.h"
+#include "client/cli/text.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::cli {
 namespace {
 
-// The daemon is a program of its own, so that this one need not load ONNX
-// Runtime. Returns only on failure.
-int Serve(std::vector<std::string> arguments) {
-  std::error_code ignored;
-  std::string program = std::filesystem::read_symlink("/proc/self/exe", ignored)
-                            .replace_filename("tensorlend-daemon");
-  std::vector<char*> argv = {program.data()};
-  for (std::string& argument : arguments) argv.push_back(argument.data());
-  argv.push_back(nullptr);
-  execv(program.c_str(), argv.data());
-  const std::string reason = std::generic_category().message(errno);
-  std::cerr << "tensorlend: cannot run " << program << ": " << reason << '\n';
-  return EXIT_FAILURE;
+using Action = std::function<absl::Status(const Settings&)>;
+
+absl::StatusOr<absl::Duration> ParseTime(std::string_view text) {
+  absl::Duration time = -absl::Seconds(1);
+  if (double seconds = 0; absl::SimpleAtod(text, &seconds)) {
+    if (!std::isnan(seconds)) time = absl::Seconds(seconds);
+  } else {
+    absl::ParseDuration(text, &time);
+  }
+  if (time >= absl::ZeroDuration()) return time;
+  return absl::InvalidArgumentError(
+      internal::Quote(text) +
+      R"( is not a time. Write it like "30", "500ms", "5m", "2h" or "inf".)");
+}
+
+absl::StatusOr<absl::Duration> ParseInterval(std::string_view text) {
+  TL_ASSIGN_OR_RETURN(const absl::Duration time, ParseTime(text));
+  if (time >= absl::Milliseconds(10) && time <= absl::Hours(24)) return time;
+  return absl::InvalidArgumentError("It must be from 10ms to 24h.");
+}
+
+absl::StatusOr<uint64_t> ParsePositiveSize(std::string_view text) {
+  TL_ASSIGN_OR_RETURN(const uint64_t size, internal::ParseBytes(text));
+  if (size > 0) return size;
+  return absl::InvalidArgumentError("It must be at least one byte.");
+}
+
+// An option whose text goes through `parse`.
+template <typename Target, typename Parse>
+CLI::Option* AddParsed(CLI::App& app, const std::string& flag, const char* type,
+                       Target& target, Parse parse, const std::string& help) {
+  const auto store = [flag, &target, parse](const std::string& text) {
+    const auto parsed = parse(text);
+    if (!parsed.ok()) {
+      throw CLI::ValidationError(flag, std::string(parsed.status().message()));
+    }
+    target = *parsed;
+  };
+  return app.add_option_function<std::string>(flag, store, help)
+      ->type_name(type);
+}
+
+// CLI11 reads "[a,b]" as a list and "++" as the end of a command, and forgets
+// "--" once each positional has a word. Any of these may be a value's name, so
+// such words go through it behind a mark.
+constexpr std::string_view kMark = "\x01";
+
+// In the reverse order that CLI11 wants.
+std::vector<std::string> MarkWords(int argc, char** argv) {
+  std::vector<std::string> words;
+  bool literal = false;
+  for (int i = 1; i < argc; ++i) {
+    const std::string_view word = argv[i];
+    if (word == "--" && !std::exchange(literal, true)) continue;
+    const bool special = literal || word == "++" || word.starts_with('[') ||
+                         word.starts_with(kMark);
+    words.push_back(absl::StrCat(special ? kMark : "", word));
+  }
+  std::ranges::reverse(words);
+  return words;
+}
+
+std::string Unmark(const std::string& word) {
+  return std::string(absl::StripPrefix(word, kMark));
+}
+
+void UnmarkOptions(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) option->transform(Unmark);
+}
+
+Action AddLs(CLI::App& app) {
+  auto in = std::make_shared<LsArguments>();
+  app.add_option("prefix", in->prefix, "Only names that start with this.");
+  app.add_flag("-c,--channels", in->channels, "List channels, not values.");
+  app.add_flag("-q,--quiet", in->quiet, "Print only the names.");
+  app.add_option("--sort", in->sort, "By name, or the largest first.")
+      ->check(CLI::IsMember({"name", "size"}));
+  AddParsed(app, "--min-size", "SIZE", in->min_size, internal::ParseBytes,
+            "Only those of at least this size, such as 512MB or 2GiB.");
+  return [in](const Settings& settings) { return Ls(settings, *in); };
+}
+
+Action AddInfo(CLI::App& app) {
+  auto key = std::make_shared<std::string>();
+  const CLI::Option* given = app.add_option(
+      "key", *key, "A name or a ref. Without one, this is `top --once`.");
+  return [key, given](const Settings& settings) {
+    return Info(settings, *given ? std::optional(*key) : std::nullopt);
+  };
+}
+
+Action AddPut(CLI::App& app) {
+  auto in = std::make_shared<PutArguments>();
+  PutOptions& options = in->options;
+  app.add_option("file", in->file,
+                 "A .safetensors, .npy, .npz or .onnx file, or a sharded "
+                 "model's index or folder.")
+      ->required();
+  app.add_option("name", options.name,
+                 "Replaces the value of this name. Without a name, the value "
+                 "is known by its ref, and lasts 10 minutes.");
+  AddParsed(app, "--device", "DEVICE", options.device, ParseDevice,
+            "cpu (the default), cuda:0, cuda_host or npu:0.")
+      ->envname("TENSORLEND_DEVICE");
+  app.add_option("--meta", options.meta, "Metadata, as a JSON object.")
+      ->type_name("JSON");
+  AddParsed(app, "--ttl", "TIME", options.ttl, ParseTime,
+            "Remove the value after this long, such as 30s, 2h or inf.")
+      ->envname("TENSORLEND_TTL");
+  AddParsed(app, "--wait", "TIME", options.timeout, ParseTime,
+            "How long to wait for free memory. Default: 0.")
+      ->envname("TENSORLEND_WAIT");
+  app.add_flag("--mutable", options.is_mutable,
+               "Let readers write to the shared bytes.");
+  app.add_flag("--model", in->model,
+               "The file is an ONNX model, whatever its extension.");
+  app.add_option("--onnxruntime", in->onnxruntime,
+                 "The library that optimises a model. Default: built-in, "
+                 "which is for the CPU only.")
+      ->type_name("PATH")
+      ->envname("TENSORLEND_ONNXRUNTIME");
+  return [in](const Settings& settings) { return Put(settings, *in); };
+}
+
+Action AddGet(CLI::App& app) {
+  auto in = std::make_shared<GetArguments>();
+  app.add_option("key", in->key, "A name or a ref.")->required();
+  app.add_option("file", in->file,
+                 "A .safetensors or .npz file, or .npy for one tensor. It is "
+                 "replaced if it exists.")
+      ->required();
+  app.add_option("--member", in->member, "Save only this member of a bundle.")
+      ->type_name("NAME");
+  AddParsed(app, "--wait", "TIME", in->options.timeout, ParseTime,
+            "How long to wait for the value, such as 30s or inf. Default: 0.")
+      ->envname("TENSORLEND_WAIT");
+  app.add_option("--newer-than", in->options.newer_than,
+                 "Only a value that was published after this one will do.")
+      ->type_name("REF");
+  return [in](const Settings& settings) { return Get(settings, *in); };
+}
+
+Action AddRm(CLI::App& app) {
+  auto in = std::make_shared<RmArguments>();
+  app.add_option("keys", in->keys, "Names or refs.")->required();
+  app.add_flag("--prefix", in->prefix,
+               "Remove every value whose name starts with one of the keys.");
+  app.add_flag("-f,--force", in->force, "A missing value is not an error.");
+  return [in](const Settings& settings) { return Rm(settings, *in); };
+}
+
+Action AddRun(CLI::App& app) {
+  auto in = std::make_shared<RunArguments>();
+  app.add_option("model", in->model, "The name or ref of a model from `put`.")
+      ->required();
+  app.add_option(
+      "inputs", in->inputs,
+      "Each is SOURCE or INPUT=SOURCE, where SOURCE is a name, a ref or "
+      "@FILE. Tensors without INPUT go by position, and a bundle's "
+      "members by their names.");
+  app.add_option("--output", in->options.outputs,
+                 "An output to compute; may be repeated. Default: all.")
+      ->allow_extra_args(false)
+      ->type_name("NAME");
+  app.add_option("--save", in->save, "Write the outputs to a file, like `get`.")
+      ->type_name("FILE");
+  app.add_option("--put", in->put, "Publish the outputs, as a bundle.")
+      ->type_name("NAME");
+  AddParsed(app, "--device", "DEVICE", in->options.device, ParseDevice,
+            "Where to have the outputs. Default: where the model runs.");
+  AddParsed(app, "--timeout", "TIME", in->options.timeout, ParseTime,
+            "End the run after this long, such as 30s. Default: inf.")
+      ->envname("TENSORLEND_RUN_TIMEOUT");
+  return [in](const Settings& settings) { return Run(settings, *in); };
+}
+
+Action AddTop(CLI::App& app) {
+  auto in = std::make_shared<TopArguments>();
+  app.add_flag("--once", in->once, "Print one view and end.");
+  AddParsed(app, "-i,--interval", "TIME", in->interval, ParseInterval,
+            "Between views, and over which rates are measured. Default: 1s.")
+      ->envname("TENSORLEND_INTERVAL");
+  return [in](const Settings& settings) { return Top(settings, *in); };
+}
+
+Action AddDoctor(CLI::App& app) {
+  auto in = std::make_shared<DoctorArguments>();
+  AddParsed(app, "--device", "DEVICE", in->device, ParseDevice,
+            "Try only this one, and fail if it is absent: cpu, cuda:0, "
+            "cuda_host or npu:0.");
+  AddParsed(app, "--size", "SIZE", in->size, ParsePositiveSize,
+            "How much to hand over, such as 512MB. Default: 1MiB.");
+  return [in](const Settings& settings) { return Doctor(settings, *in); };
+}
+
+Action AddDemo(CLI::App& app) {
+  auto frames = std::make_shared<int>(300);
+  app.add_option("--frames", *frames, "How many to hand over. Default: 300.")
+      ->check(CLI::Range(1, 1'000'000));
+  return [frames](const Settings& settings) { return Demo(settings, *frames); };
+}
+
+Action AddServe(CLI::App& app) {
+  // The daemon parses the rest.
+  app.fallthrough(false)->prefix_command()->set_help_flag();
+  return [&app](const Settings& settings) {
+    // As a variable, so that the daemon's own flag outranks it.
+    if (!settings.address.empty()) {
+      setenv("TENSORLEND_ADDRESS", settings.address.c_str(), /*replace=*/1);
+    }
+    std::vector<std::string> flags = app.remaining();
+    std::ranges::transform(flags, flags.begin(), Unmark);
+    return ExecDaemon(std::move(flags));
+  };
+}
+
+Action AddHealth(CLI::App& /*app*/) { return Health; }
+
+struct Command {
+  const char* name;
+  const char* summary;
+  const char* example;
+  Action (*add)(CLI::App&);
+};
+
+constexpr auto kCommands = std::to_array<Command>({
+    {"serve", "Run the daemon.", "", AddServe},
+    {"top", "Watch who holds memory, and the channels. Press q to quit.",
+     "top --once", AddTop},
+    {"ls", "List the named values, or the channels.",
+     "ls --sort size --min-size 100MB", AddLs},
+    {"info", "Show a value's shapes, devices and metadata.", "info weights",
+     AddInfo},
+    {"put", "Publish a tensor file or an ONNX model; print its ref.",
+     "put model.safetensors weights", AddPut},
+    {"get", "Save a value to a file; print its ref.",
+     "get frame frame.npy --wait 10s", AddGet},
+    {"rm", "Remove values. Views of them stay valid.", "rm --prefix cache/",
+     AddRm},
+    {"run", "Run a model in the daemon.",
+     "run detector images=@frame.npy --save boxes.npz", AddRun},
+    {"health", "Exit with 0 if the daemon answers, and otherwise 1.",
+     "health --connect-timeout 30s", AddHealth},
+    {"doctor", "Try a hand-over on each device, and name the fixes.",
+     "doctor --device cuda:0", AddDoctor},
+    {"demo", "Show frames pass between processes. Needs no daemon.", "demo",
+     AddDemo},
+});
+
+void AddSettings(CLI::App& app, Settings& settings) {
+  app.add_option("--address", settings.address,
+                 "The daemon's, as unix:///dir/name.sock. Default: this "
+                 "user's default socket.")
+      ->type_name("ADDRESS")
+      ->envname("TENSORLEND_ADDRESS");
+  AddParsed(app, "--connect-timeout", "TIME", settings.connect_timeout,
+            ParseTime,
+            "How long to wait for the daemon. Default: 2s; 0 for health and "
+            "doctor.")
+      ->envname("TENSORLEND_CONNECT_TIMEOUT");
+  app.add_flag("--json", settings.json, "Print JSON, for scripts.")
+      ->trigger_on_parse()  // So that it applies to a usage error.
+      ->envname("TENSORLEND_JSON");
+}
+
+int Main(int argc, char** argv) {
+  Settings settings;
+  CLI::App app("Shares tensors between processes with no copy.", "tensorlend");
+  app.set_version_flag("--version", "tensorlend " TENSORLEND_VERSION);
+  app.require_subcommand(0, 1)->fallthrough();
+  AddSettings(app, settings);
+  std::map<std::string, Action> actions;
+  for (const Command& command : kCommands) {
+    CLI::App& sub = *app.add_subcommand(command.name, command.summary);
+    sub.footer(absl::StrCat("Example: tensorlend ", command.example));
+    actions[command.name] = command.add(sub);
+    UnmarkOptions(sub);
+  }
+  UnmarkOptions(app);
+  app.footer(
+      "New here? Try `tensorlend demo`. Each command has its own --help.\n"
+      "Exit status: 0 success, 1 failure, 2 usage, 3 no such value, 4 no "
+      "daemon, 5 denied, 6 out of memory, 7 timed out.");
+
+  try {
+    app.parse(MarkWords(argc, argv));
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    const std::string problem = absl::StrReplaceAll(
+        absl::StripPrefix(error.what(), "tensorlend: "), {{kMark, ""}});
+    const auto chosen = app.get_subcommands();
+    Report(settings,
+           absl::InvalidArgumentError(absl::StrCat(
+               problem, " (see `tensorlend ",
+               chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help`)")));
+    return kUsage;
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return kUsage;
+  }
+  settings.command = app.get_subcommands().front()->get_name();
+  const Exit exit = Report(settings, actions.at(settings.command)(settings));
+  // Container engines know only 0 and 1.
+  return settings.command == "health" && exit != kSuccess ? kFailure : exit;
 }
 
 }  // namespace
+}  // namespace tensorlend::cli
 
-// Only misdeclared options could throw.
+// Only reporting a failure could throw.
 // NOLINTNEXTLINE(bugprone-exception-escape)
-int main(int argc, char** argv) {
-  CLI::App app("Shares tensors between processes with no copy.", "tensorlend");
-  app.set_version_flag("--version", "tensorlend " TENSORLEND_VERSION);
-  app.require_subcommand(1);
-  CLI::App* serve = app.add_subcommand("serve", "Run the daemon.");
-  serve->prefix_command()->set_help_flag();  // The daemon parses the rest.
-  CLI11_PARSE(app, argc, argv);
-  return Serve(serve->remaining());
+int main(int argc, char** argv) try {
+  return tensorlend::cli::Main(argc, argv);
+} catch (const std::exception& error) {
+  return tensorlend::cli::Report({}, absl::InternalError(error.what()));
 }

@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "tensorlend/bundle.h"
+#include "tensorlend/description.h"
 #include "tensorlend/tensor.h"
 
 namespace tensorlend {
@@ -183,6 +184,12 @@ class Client {
 
   // Returns the names that start with `prefix`, in byte order.
   absl::StatusOr<std::vector<std::string>> List(std::string_view prefix = "");
+  // The same, with each value's ref and size.
+  absl::StatusOr<std::vector<ListEntry>> ListEntries(
+      std::string_view prefix = "");
+
+  // Maps nothing, so it works whatever the device. Fails with NotFound.
+  absl::StatusOr<Description> Describe(std::string_view key);
 
   absl::StatusOr<Stats> GetStats();
 

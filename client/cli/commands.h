@@ -1,0 +1,80 @@
+// The commands, with their arguments parsed. main.cc has the help for each.
+#ifndef TENSORLEND_CLIENT_CLI_COMMANDS_H_
+#define TENSORLEND_CLIENT_CLI_COMMANDS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "client/cli/settings.h"
+#include "tensorlend/client.h"
+
+namespace tensorlend::cli {
+
+struct LsArguments {
+  std::string prefix;
+  std::string sort = "name";
+  uint64_t min_size = 0;
+  bool quiet = false;
+  bool channels = false;
+};
+absl::Status Ls(const Settings& settings, const LsArguments& arguments);
+
+// With no key, describes the daemon.
+absl::Status Info(const Settings& settings,
+                  const std::optional<std::string>& key);
+
+struct RmArguments {
+  std::vector<std::string> keys;
+  bool prefix = false;
+  bool force = false;
+};
+absl::Status Rm(const Settings& settings, const RmArguments& arguments);
+
+struct PutArguments {
+  std::string file;
+  PutOptions options;
+  bool model = false;
+  std::string onnxruntime;
+};
+absl::Status Put(const Settings& settings, const PutArguments& arguments);
+
+struct GetArguments {
+  std::string key;
+  std::string file;
+  std::optional<std::string> member;
+  GetOptions options;
+};
+absl::Status Get(const Settings& settings, const GetArguments& arguments);
+
+struct RunArguments {
+  std::string model;
+  std::vector<std::string> inputs;
+  RunOptions options;
+  std::optional<std::string> save;
+  std::optional<std::string> put;
+};
+absl::Status Run(const Settings& settings, const RunArguments& arguments);
+
+absl::Status Health(const Settings& settings);
+
+struct TopArguments {
+  absl::Duration interval = absl::Seconds(1);
+  bool once = false;
+};
+absl::Status Top(const Settings& settings, const TopArguments& arguments);
+
+struct DoctorArguments {
+  std::optional<Device> device;
+  uint64_t size = uint64_t{1} << 20;
+};
+absl::Status Doctor(const Settings& settings, const DoctorArguments& arguments);
+
+absl::Status Demo(const Settings& settings, int frames);
+
+}  // namespace tensorlend::cli
+
+#endif  // TENSORLEND_CLIENT_CLI_COMMANDS_H_

@@ -1,0 +1,188 @@
+// demo: this process makes frames, and a child reads them.
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "client/cli/commands.h"
+#include "client/cli/pattern.h"
+#include "client/cli/processes.h"
+#include "common/clock.h"
+#include "common/status.h"
+
+namespace tensorlend::cli {
+namespace {
+
+using internal::Now;
+
+constexpr std::array<int64_t, 3> kShape = {1080, 1920, 3};
+constexpr size_t kFrameBytes = kShape[0] * kShape[1] * kShape[2];
+constexpr size_t kFramesKept = 8;
+constexpr absl::Duration kPatience = absl::Seconds(30);
+
+// How frames travel. The producer uses the first two, and the consumer the
+// last.
+struct HandOver {
+  std::function<absl::StatusOr<Tensor>()> empty;
+  std::function<absl::Status(const Tensor&)> send;
+  std::function<absl::StatusOr<Value>()> receive;
+};
+
+HandOver OpenHandOver(Client& client) {
+  return {
+      .empty = [&] { return client.Empty(kShape, DType::kUInt8); },
+      .send =
+          [&](const Tensor& frame) {
+            return client.Put(frame, {.name = "frame"}).status();
+          },
+      .receive = [&] { return client.Take("frame", {.timeout = kPatience}); },
+  };
+}
+
+double Microseconds() { return absl::ToDoubleMicroseconds(Now()); }
+
+double Median(std::vector<double> samples) {
+  std::ranges::sort(samples);
+  return samples[samples.size() / 2];
+}
+
+// Answers each frame, and then holds the last few until it is killed.
+absl::Status Consume(Client& client, int frames, Line& producer) {
+  const HandOver hand_over = OpenHandOver(client);
+  std::deque<Tensor> kept;
+  producer.Say("ready");
+  for (int number = 0; number < frames; ++number) {
+    TL_ASSIGN_OR_RETURN(const Value value, hand_over.receive());
+    const double received_at = Microseconds();
+    const Tensor& frame = kept.emplace_back(std::get<Tensor>(value));
+    if (frame.nbytes() != kFrameBytes ||
+        !HasPattern(frame.data(), kFrameBytes, number)) {
+      return absl::DataLossError(
+          absl::StrFormat("Frame %d arrived with the wrong bytes.", number));
+    }
+    if (kept.size() > kFramesKept) kept.pop_front();
+    producer.Say({{"received_at", received_at},
+                  {"verified_bytes", frame.nbytes()},
+                  {"copied_bytes", client.copied_bytes()}});
+  }
+  return producer.Hear().status();
+}
+
+// Between the frames that a pipeline would have in flight, so not from cache.
+double TimeCopy() {
+  std::vector<std::vector<char>> frames(kFramesKept,
+                                        std::vector<char>(kFrameBytes, 1));
+  // Through a volatile pointer, so that the compiler cannot drop the copies.
+  void* (*volatile copy)(void*, const void*, size_t) = std::memcpy;
+  std::vector<double> samples;
+  for (size_t i = 0; i < 4 * kFramesKept; ++i) {
+    const double start = Microseconds();
+    copy(frames[(i + 1) % kFramesKept].data(), frames[i % kFramesKept].data(),
+         kFrameBytes);
+    samples.push_back(Microseconds() - start);
+  }
+  return Median(std::move(samples));
+}
+
+absl::Status Produce(Client& client, int frames, Line& consumer,
+                     Json& figures) {
+  const HandOver hand_over = OpenHandOver(client);
+  TL_RETURN_IF_ERROR(consumer.Hear().status());
+  std::vector<double> delays;
+  uint64_t verified_bytes = 0;
+  Json answer;
+  for (int number = 0; number < frames; ++number) {
+    TL_ASSIGN_OR_RETURN(const Tensor frame, hand_over.empty());
+    FillPattern(frame.mutable_data(), kFrameBytes, number);
+    const double sent_at = Microseconds();
+    TL_RETURN_IF_ERROR(hand_over.send(frame));
+    TL_ASSIGN_OR_RETURN(answer, consumer.Hear());
+    delays.push_back(answer["received_at"].get<double>() - sent_at);
+    verified_bytes += answer["verified_bytes"].get<uint64_t>();
+  }
+  figures["frames"] = delays.size();
+  figures["verified_bytes"] = verified_bytes;
+  figures["copied_bytes"] =
+      client.copied_bytes() + answer["copied_bytes"].get<uint64_t>();
+  figures["median_hand_over_us"] = Median(std::move(delays));
+  return absl::OkStatus();
+}
+
+absl::Status KillHolder(Client& client, Child& consumer, Json& figures) {
+  const auto await_leases = [&](uint64_t most) -> absl::StatusOr<Stats> {
+    const internal::Instant deadline = Now() + kPatience;
+    while (Now() < deadline) {
+      TL_ASSIGN_OR_RETURN(Stats stats, client.GetStats());
+      if (stats.leases <= most) return stats;
+      absl::SleepFor(absl::Microseconds(100));
+    }
+    return absl::DeadlineExceededError("The memory did not come back.");
+  };
+  // Releases travel in the background.
+  TL_ASSIGN_OR_RETURN(const Stats before, await_leases(kFramesKept));
+  const double killed_at = Microseconds();
+  consumer.Stop(SIGKILL);
+  TL_ASSIGN_OR_RETURN(const Stats after, await_leases(0));
+  figures["reclaim_ms"] = (Microseconds() - killed_at) / 1000;
+  figures["held_frames"] = before.leases;
+  figures["used_bytes_before_kill"] = before.used_bytes;
+  figures["used_bytes_after_kill"] = after.used_bytes;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Demo(const Settings& settings, int frames) {
+  Json figures = {{"memcpy_us", TimeCopy()}};
+  const auto tell = [&](const std::string& text) {
+    if (!settings.json) Print(text);
+  };
+  const auto size = [&](const char* name) { return Size(figures[name]); };
+  const auto number = [&](const char* name) -> double { return figures[name]; };
+
+  TL_ASSIGN_OR_RETURN(const auto daemon,
+                      PrivateDaemon::Start({"--memory-limit=128MiB"}));
+  const Settings own = {.command = "demo", .address = daemon->address()};
+  TL_ASSIGN_OR_RETURN(const auto consumer, Child::Fork([&](Line& producer) {
+                        return WithClient(own, [&](Client& client) {
+                          return Consume(client, frames, producer);
+                        });
+                      }));
+  tell(absl::StrFormat(
+      "Three processes: a private daemon (pid %d), a producer (%d) and a "
+      "consumer (%d).\n\n"
+      "The producer draws 1080p frames of %s in shared memory, and the "
+      "consumer checks every byte.\n",
+      daemon->pid(), getpid(), consumer->pid(), Size(kFrameBytes)));
+
+  return WithClient(own, [&](Client& client) -> absl::Status {
+    TL_RETURN_IF_ERROR(Produce(client, frames, consumer->line(), figures));
+    tell(absl::StrFormat(
+        "  handed over  %s\n"
+        "  verified     %s\n"
+        "  copied       %s\n"
+        "  hand-over    %.0f us a frame (median); one memcpy of a frame takes "
+        "%.0f us\n\n",
+        Count(figures["frames"], "frame"), size("verified_bytes"),
+        size("copied_bytes"), number("median_hand_over_us"),
+        number("memcpy_us")));
+
+    TL_RETURN_IF_ERROR(KillHolder(client, *consumer, figures));
+    tell(absl::StrFormat(
+        "The consumer is holding %s when it gets kill -9.\n"
+        "  in use before  %s\n"
+        "  in use after   %s, %.1f ms later\n",
+        Count(figures["held_frames"], "frame"), size("used_bytes_before_kill"),
+        size("used_bytes_after_kill"), number("reclaim_ms")));
+    if (settings.json) Print(JsonLine(figures));
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace tensorlend::cli

@@ -1,0 +1,94 @@
+#include "client/cli/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "client/cli/text.h"
+#include "client/reaper.h"
+#include "client/wire.h"
+#include "common/clock.h"
+#include "common/status.h"
+#include "tensorlend/files.h"
+
+namespace tensorlend::cli {
+namespace {
+
+std::string ClientName(const Settings& settings) {
+  return absl::StrFormat("tensorlend %s[%d]", settings.command, getpid());
+}
+
+ConnectOptions MakeConnectOptions(const Settings& settings) {
+  // Long enough for a daemon that a script has just started.
+  constexpr absl::Duration kDefaultTimeout = absl::Seconds(2);
+  return {.address = settings.address,
+          .name = ClientName(settings),
+          .timeout = settings.connect_timeout.value_or(kDefaultTimeout)};
+}
+
+Exit ExitFor(const absl::Status& status) {
+  // A missing file or a full disk must not pass for the daemon's answer.
+  if (FileErrno(status) != 0) return kFailure;
+  switch (status.code()) {
+    case absl::StatusCode::kNotFound:
+      return kNotFound;
+    case absl::StatusCode::kUnavailable:
+      return kNoDaemon;
+    case absl::StatusCode::kPermissionDenied:
+    case absl::StatusCode::kUnauthenticated:
+      return kDenied;
+    case absl::StatusCode::kResourceExhausted:
+      return kExhausted;
+    case absl::StatusCode::kDeadlineExceeded:
+      return kTimedOut;
+    default:
+      return kFailure;
+  }
+}
+
+}  // namespace
+
+absl::Status WithClient(const Settings& settings,
+                        absl::FunctionRef<absl::Status(Client&)> work) {
+  TL_ASSIGN_OR_RETURN(Client client,
+                      Client::Connect(MakeConnectOptions(settings)));
+  absl::Status status = work(client);
+  internal::DrainReaper({.deadline = internal::Now() + absl::Seconds(10)})
+      .IgnoreError();
+  client.Close();
+  return status;
+}
+
+absl::StatusOr<Stats> StatsOfOthers(const Settings& settings, Client& client) {
+  TL_ASSIGN_OR_RETURN(Stats stats, client.GetStats());
+  const auto self = std::ranges::find(stats.clients, ClientName(settings),
+                                      &Stats::OfClient::name);
+  if (self != stats.clients.end()) stats.clients.erase(self);
+  return stats;
+}
+
+void Print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size() &&
+      std::fflush(stdout) == 0) {
+    return;
+  }
+  std::perror("tensorlend: cannot write to standard output");
+  std::_Exit(kFailure);
+}
+
+Exit Report(const Settings& settings, const absl::Status& status) {
+  if (status.ok()) return kSuccess;
+  if (settings.json) {
+    std::cerr << JsonLine({{"error", absl::StatusCodeToString(status.code())},
+                           {"message", status.message()}});
+  } else {
+    std::cerr << "tensorlend: " << Shown(status.message()) << '\n';
+  }
+  return ExitFor(status);
+}
+
+}  // namespace tensorlend::cli

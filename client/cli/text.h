@@ -1,0 +1,49 @@
+// Text for terminals, and JSON for scripts.
+#ifndef TENSORLEND_CLIENT_CLI_TEXT_H_
+#define TENSORLEND_CLIENT_CLI_TEXT_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace tensorlend::cli {
+
+using Json = nlohmann::ordered_json;
+
+// Returns `text` whole, with an escape for each invalid byte and for each
+// character that could steer a terminal, reorder a line or go unseen.
+std::string Shown(std::string_view text);
+
+// One line of ASCII, with its newline.
+std::string JsonLine(const Json& json);
+
+// "512 B", "4.0 KiB", "1.3 GiB".
+std::string Size(uint64_t bytes);
+
+// "1 value", "2 values".
+std::string Count(uint64_t count, std::string_view noun);
+
+// Aligned columns. The last is not padded, so users' names belong there.
+class Table {
+ public:
+  // A heading that starts with '>' is for a column aligned to the right.
+  explicit Table(std::vector<std::string> headings);
+
+  // Cells go through Shown.
+  void Add(std::vector<std::string> cells);
+
+  // Beyond `max_rows`, says how many are left out.
+  std::string Render(size_t max_rows = SIZE_MAX) const;
+
+ private:
+  std::vector<bool> to_right_;
+  std::vector<std::vector<std::string>> rows_;  // The headings first.
+};
+
+}  // namespace tensorlend::cli
+
+#endif  // TENSORLEND_CLIENT_CLI_TEXT_H_
