@@ -166,7 +166,8 @@ void Examine(Settings settings, const DoctorArguments& arguments, Tell tell) {
     CheckMemory(*usage, tell);
     std::vector<std::string> gpus;
     for (const Json& of : (*usage)["devices"]) {
-      if (of["uuid"] != "") gpus.push_back(of["uuid"]);
+      const std::string uuid = of["uuid"];
+      if (!uuid.empty()) gpus.push_back(uuid);
     }
     return CheckDevices(settings, arguments, gpus, tell);
   }

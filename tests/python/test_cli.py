@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import safetensors.numpy
-from command import cli, cli_json
+from devices.command import cli, cli_json
 from support import MIB, ROOT, wait_for_stats
 
 import tensorlend as tl

@@ -1,13 +1,19 @@
-"""Runs the `tensorlend` command."""
+"""Runs the `tensorlend` command. It is in this folder so that the GPU bundle has it."""
 
 import json
 import os
 import subprocess
+from pathlib import Path
+
+import tensorlend as tl
+
+# Beside the daemon, in a build and in a wheel.
+PROGRAM = (Path(tl.__file__).parent / "bin/tensorlend-daemon").resolve().with_name("tensorlend")
 
 
 def cli(*words, status=0, env=None, **options):
     result = subprocess.run(
-        ["tensorlend", *map(str, words)],
+        [PROGRAM, *map(str, words)],
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},

@@ -1,0 +1,33 @@
+"""The command works where it is installed, with no checkout and no Python packages."""
+
+import json
+import re
+from pathlib import Path
+
+import models
+import pytest
+from machine import Machine, output
+from support import ROOT
+
+# It may have to wait for a build.
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.mark.parametrize("how", ["wheel", "install"])
+def test_demo_and_put_of_a_model(how, tmp_path_factory):
+    machine = Machine(tmp_path_factory.mktemp(how))
+    if how == "wheel":
+        machine.install(Path(output(ROOT / "dev", "wheel", machine.directory).strip()))
+    else:
+        output(ROOT / "dev", "install", machine.prefix)
+    figures = json.loads(machine.run("tensorlend", "demo", "--json", "--frames=10"))
+    assert (figures["frames"], figures["copied_bytes"]) == (10, 0)
+
+    (machine.directory / "not.onnx").write_bytes(models.NOT)
+    trace = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(machine.directory / "trace")}
+    with machine.serving() as (_, address):
+        machine.run("tensorlend", f"--address={address}", "put", "not.onnx", "not", **trace)
+        assert "model" in machine.run("tensorlend", f"--address={address}", "info", "not")
+    log = "".join(file.read_text() for file in machine.directory.glob("trace.*"))
+    (runtime,) = re.findall(r"calling init: (.*libonnxruntime.so.*)", log)
+    assert how == "install" or Path(runtime).is_relative_to(machine.site)
