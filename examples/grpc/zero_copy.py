@@ -25,7 +25,6 @@ with grpc.insecure_channel(address) as channel, rpc.Session(address, name="consu
     frame = session.view(value)  # session.get("frame") does both steps.
     array = np.from_dlpack(frame)  # Or torch.from_dlpack, or jax.numpy.from_dlpack.
     stub.Delete(store_pb2.DeleteRequest(key="frame"))
-    copied = stub.Stats(store_pb2.StatsRequest()).copied_bytes
 
 # The array outlives the value and the session.
-print(frame.meta, array.shape, array.mean(), f"{copied} bytes copied")
+print(frame.meta, array.shape, array.mean())

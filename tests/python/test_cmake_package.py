@@ -63,10 +63,17 @@ def configure(prefix, tmp_path):
     )
 
 
-def test_an_outside_project_runs_against_the_installed_daemon(prefix, configure, tmp_path):
-    done = configure("-Dcomponents=ort")
+@pytest.mark.parametrize("compiler", ["toolchain", "system"])
+def test_an_outside_project_runs_against_the_installed_daemon(prefix, configure, tmp_path, compiler):
+    flags = ["-Dcomponents=ort"]
+    if compiler == "system":
+        system = shutil.which("g++", path=SYSTEM_PATH)
+        if not system or int(output(system, "-dumpversion").partition(".")[0]) < 12:
+            pytest.skip("the system has no GCC 12 or later")
+        flags.append(f"-DCMAKE_CXX_COMPILER={system}")
+    done = configure(*flags)
     assert done.returncode == 0, done.stderr
-    output("cmake", "--build", tmp_path / "build")
+    output(TOOLCHAIN / "bin/cmake", "--build", tmp_path / "build", env={"PATH": SYSTEM_PATH})
     plan = (tmp_path / "build/build.ninja").read_text().replace(str(ROOT / ".dev/env"), "")
     assert f"{ROOT}/" not in plan
     assert (prefix / "share/tensorlend/proto/tensorlend/v1/service.proto").exists()

@@ -9,8 +9,10 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import grpc
 import pytest
 from machine import TOOLCHAIN, Machine, mapped_files, output, system_library
+from stubs import service, store
 from support import MIB, ROOT
 
 # The first test may have to wait for a build.
@@ -109,7 +111,7 @@ def without_native_code(wheel, tmp_path_factory):
             "{'camera': 1} (1080, 1920, 3) 7.0\n"
             "['frame', 'small']\n",
         ),
-        ("zero_copy", "{'camera': 1} (1080, 1920, 3) 7.0 0 bytes copied\n"),
+        ("zero_copy", "{'camera': 1} (1080, 1920, 3) 7.0\n"),
     ],
     ids=["by_copy", "zero_copy"],
 )
@@ -121,6 +123,9 @@ def test_the_grpc_examples_need_no_native_code(without_native_code, releases, ex
     with machine.serving() as (_, address):
         script = ROOT / f"examples/grpc/{example}.py"
         assert machine.run("python", script, f"unix://{address}", **old) == expected
+        with grpc.insecure_channel(f"unix://{address}") as channel:
+            stats = service.TensorServiceStub(channel).Stats(store.StatsRequest())
+        assert (stats.copied_bytes == 0) == (example == "zero_copy")
 
 
 def test_a_type_checker_reads_the_installed_stubs(crowded):
