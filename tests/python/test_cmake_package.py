@@ -64,7 +64,9 @@ def configure(prefix, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["toolchain", "system"])
-def test_an_outside_project_runs_against_the_installed_daemon(prefix, configure, tmp_path, compiler):
+def test_an_outside_project_runs_against_the_installed_daemon(
+    prefix, configure, tmp_path, compiler
+):
     flags = ["-Dcomponents=ort"]
     if compiler == "system":
         system = shutil.which("g++", path=SYSTEM_PATH)

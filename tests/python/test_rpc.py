@@ -133,9 +133,11 @@ def test_take_waiting_and_errors_are_the_native_clients(api, client):
 )
 def test_a_small_copy_is_one_call_and_a_large_one_streams(stub, client, size, calls):
     parts = {"odd": b"abc", "none": b"", "large": np.random.default_rng(0).bytes(size), "z": b"z"}
-    bundle = rpc.get(stub, rpc.put(stub, parts), take=True)
-    assert {name: tensor.raw().tobytes() for name, tensor in bundle.items()} == parts
+    ref = rpc.put(stub, parts)
+    copy = rpc.get(stub, ref)
     assert stub.calls == calls
+    for bundle in (copy, rpc.get(stub, ref, take=True)):
+        assert {name: tensor.raw().tobytes() for name, tensor in bundle.items()} == parts
     wait_for_stats(client, values=0, used_bytes=0)
 
 

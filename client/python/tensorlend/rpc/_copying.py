@@ -87,12 +87,15 @@ def get(
 ) -> Any:
     """Returns a private, writable copy of a value: a Tensor or a Bundle, as it was put.
 
-    Up to 4 MB this is one Get, and above that a Download too. `take` also deletes the value.
+    Up to 4 MB this is one Get, and above that a Download too. `take` is one Download, and also
+    deletes the value.
     """
     request = store_pb2.GetRequest(
         key=key, take=take, newer_than=newer_than or "", timeout=seconds(timeout)
     )
     with translated_errors():
+        if take:  # A Get that found the value too large would hide it for a moment.
+            return _download(stub, request)
         try:
             value = stub.Get(request).value
         except grpc.RpcError as error:
