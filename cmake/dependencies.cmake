@@ -1,3 +1,5 @@
+# re2 asks for this later, so a second configuration would otherwise change every compiler command.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(Protobuf CONFIG REQUIRED)
