@@ -8,6 +8,8 @@ find_package(gRPC CONFIG REQUIRED)
 find_package(dlpack CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
 
 include(cmake/onnxruntime.cmake)
 if(NOT TARGET tensorlend::onnxruntime)

@@ -5,6 +5,7 @@ add_library(tensorlend_common STATIC
   cuda/backend.cc cuda/copy.cc cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc
   cuda/pinned_backend.cc
   files/errors.cc files/input_file.cc files/temp_folder.cc
+  host_port.cc secrets.cc
   onnx/model_file.cc)
 target_include_directories(tensorlend_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)

@@ -13,17 +13,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "common/host_port.h"
 #include "common/text.h"
 
 namespace tensorlend::internal {
 namespace {
 
 constexpr std::string_view kLocalSuffix = ".local";
-
-std::string_view Environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 std::string TmpDirectory() {
   return absl::StrCat("/tmp/tensorlend-", geteuid());
@@ -60,6 +56,11 @@ absl::Status BadAddress(std::string_view text, std::string_view problem) {
 
 }  // namespace
 
+std::string_view Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
 absl::StatusOr<Address> Address::Resolve(std::string_view text) {
   if (text.empty()) text = Environment("TENSORLEND_ADDRESS");
   std::string path(text);
@@ -69,7 +70,7 @@ absl::StatusOr<Address> Address::Resolve(std::string_view text) {
   } else if (absl::ConsumePrefix(&rest, "unix://") ||
              absl::ConsumePrefix(&rest, "unix:")) {
     path = PercentDecode(rest);
-  } else if (absl::StrContains(text.substr(0, text.find('/')), ':')) {
+  } else if (HostPort::Resembles(text)) {
     return BadAddress(
         text, R"(is not a Unix socket, such as "unix:///run/tensorlend.sock")");
   }

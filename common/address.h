@@ -33,6 +33,9 @@ class Address {
   std::string path_;
 };
 
+// Returns an environment variable, or nothing if it is not set.
+std::string_view Environment(const char* name);
+
 // `path` must be one of an Address's, and so short enough.
 sockaddr_un SocketName(const std::string& path);
 

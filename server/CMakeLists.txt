@@ -10,6 +10,11 @@ target_link_libraries(tensorlend_server
   PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,tensorlend_grpc> gRPC::grpc++_reflection
     ${CMAKE_DL_LIBS})
 
+# Access and observability.
+target_sources(tensorlend_server PRIVATE
+  call_log.cc caller.cc grpc_interceptors.cc metrics.cc quotas.cc tcp_access.cc)
+target_link_libraries(tensorlend_server PRIVATE OpenSSL::SSL prometheus-cpp::pull)
+
 add_executable(tensorlend_daemon main.cc)
 set_target_properties(tensorlend_daemon PROPERTIES OUTPUT_NAME tensorlend-daemon)
 target_link_libraries(tensorlend_daemon PRIVATE tensorlend_server absl::log_initialize CLI11::CLI11)

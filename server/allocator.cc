@@ -55,7 +55,7 @@ absl::StatusOr<uint64_t> Allocator::LimitFor(Device device) const {
 }
 
 CallId Allocator::Allocate(const std::vector<Spec>& specs, Instant deadline,
-                           Done<Blocks> done) {
+                           Done<Blocks> done, AccountPtr account) {
   Request request = {.blocks = Blocks(specs.size()), .deadline = deadline};
   for (size_t i = 0; i < specs.size(); ++i) {
     const absl::StatusOr<Pool*> pool = PoolFor(specs[i].device);
@@ -68,7 +68,12 @@ CallId Allocator::Allocate(const std::vector<Spec>& specs, Instant deadline,
     part.indices.push_back(i);
     part.sizes.push_back(RoundUp(specs[i].nbytes, kBlockAlignment));
     part.total += part.sizes.back();
+    request.total += part.sizes.back();
   }
+  if (account != nullptr && request.total > account->limit) {
+    return Fail(done, account->Exceeded(request.total));
+  }
+  request.account = std::move(account);
   for (const auto& [device, part] : request.missing) {
     if (const Pool& pool = *pools_.at(device); !pool.CouldFit(part.total)) {
       done(OutOfMemory(pool, part.total));
@@ -90,15 +95,21 @@ void Allocator::Advance(CallId call) {
 
   const auto& [device, part] = *request.missing.begin();
   Pool& pool = *pools_.at(device);
+  if (!request.charge.has_value()) {
+    request.charge = Charge::Try(request.account, request.total);
+  }
   request.committing = true;
-  if (pool.TryAllocate(part.sizes, [this, call](absl::StatusOr<Blocks> blocks) {
+  if (request.charge.has_value() &&
+      pool.TryAllocate(part.sizes, [this, call](absl::StatusOr<Blocks> blocks) {
         Receive(call, std::move(blocks));
       })) {
     return;
   }
   request.committing = false;
   if (Now() >= request.deadline) {
-    return Finish(call, OutOfMemory(pool, part.total));
+    return Finish(call, request.charge.has_value()
+                            ? OutOfMemory(pool, part.total)
+                            : request.account->Exceeded(request.total));
   }
   loop_.Cancel(request.timer);
   request.timer = loop_.At(request.deadline, [this, call] { Advance(call); });
@@ -112,6 +123,7 @@ void Allocator::Receive(CallId call, absl::StatusOr<Blocks> blocks) {
   const Part part = std::move(request.missing.begin()->second);
   request.missing.erase(request.missing.begin());
   for (size_t i = 0; i < part.indices.size(); ++i) {
+    (*blocks)[i]->set_charge(request.charge->Split(part.sizes[i]));
     request.blocks[part.indices[i]] = std::move((*blocks)[i]);
   }
   request.committing = false;
@@ -121,6 +133,8 @@ void Allocator::Receive(CallId call, absl::StatusOr<Blocks> blocks) {
 void Allocator::Finish(CallId call, const absl::Status& status) {
   Request request = std::move(requests_.extract(call).mapped());
   loop_.Cancel(request.timer);
+  // Another request may be waiting for what this one had been charged.
+  if (!status.ok() && request.account != nullptr) ScheduleRetry();
   if (!status.ok()) return request.done(status);
   request.done(std::move(request.blocks));
 }

@@ -40,8 +40,10 @@ class Allocator {
 
   // Calls `done` with a block for each spec, null where it has no elements, or
   // with ResourceExhausted if there is no room for all of them by `deadline`.
+  // With an account, there must be room in that too, and the blocks count
+  // against it until they are freed.
   CallId Allocate(const std::vector<Spec>& specs, Instant deadline,
-                  Done<Blocks> done);
+                  Done<Blocks> done, AccountPtr account = nullptr);
 
   // Makes the pool on first use, or says why the device is not available.
   absl::StatusOr<Pool*> PoolFor(Device device);
@@ -71,6 +73,9 @@ class Allocator {
     EventLoop::TimerId timer;
     bool committing = false;
     Done<Blocks> done;
+    AccountPtr account;
+    uint64_t total = 0;
+    std::optional<Charge> charge;  // For the missing blocks.
   };
 
   absl::StatusOr<uint64_t> LimitFor(Device device) const;

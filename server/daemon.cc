@@ -4,13 +4,13 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <csignal>
 #include <iostream>
 #include <thread>
 
+#include "absl/strings/str_format.h"
 #include "common/address.h"
 #include "common/bounds.h"
 #include "common/status.h"
@@ -20,6 +20,7 @@
 #include "server/handlers.h"
 #include "server/local_front_end.h"
 #include "server/memory_budget.h"
+#include "server/metrics.h"
 #include "server/preload.h"
 #include "server/runtime.h"
 #include "server/socket_claim.h"
@@ -86,21 +87,52 @@ absl::StatusOr<Handlers::Options> Plan(const DaemonOptions& options) {
       .index_limit_bytes = budget.index_bytes,
       .max_sessions = RaiseDescriptorLimit(),
       .models = {options.concurrent_runs, options.prepack},
-      .idle_time = options.idle_time};
+      .idle_time = options.idle_time,
+      .calls = {.count = !options.metrics.empty(),
+                .detail = options.logged_calls}};
 }
 
 void TellParent(int fd, const std::string& text) {
   send(fd, text.data(), text.size(), MSG_NOSIGNAL);
 }
 
+struct Endpoint {
+  std::string_view kind;
+  std::string address;
+  std::string remark;
+};
+
+void Announce(const std::vector<Endpoint>& endpoints, int parent_fd) {
+  std::string text;
+  for (const auto& [kind, address, remark] : endpoints) {
+    text += parent_fd >= 0 ? absl::StrCat(kind, address, "\n")
+                           : absl::StrFormat("tensorlend: serving %s%s %s\n",
+                                             kind, address, remark);
+  }
+  if (parent_fd >= 0) return TellParent(parent_fd, text);
+  std::cout << text << std::flush;
+}
+
+// Returns null if there is no address.
+absl::StatusOr<std::unique_ptr<MetricsServer>> StartMetrics(
+    EventLoop& loop, Handlers& handlers, std::string_view text) {
+  if (text.empty()) return nullptr;
+  const absl::StatusOr<HostPort> address = HostPort::ParseToListen(text);
+  if (!address.ok()) return WithContext(address.status(), "--metrics");
+  return MetricsServer::Start(loop, handlers, *address);
+}
+
 absl::Status Serve(const DaemonOptions& options) {
   TL_ASSIGN_OR_RETURN(const UniqueFd signals, CatchStopSignals());
   TL_ASSIGN_OR_RETURN(const Address address, Address::Resolve(options.address));
   TL_ASSIGN_OR_RETURN(const Handlers::Options plan, Plan(options));
-  // Whoever may connect may read and write every value.
-  umask(S_IRWXG | S_IRWXO);
-  TL_ASSIGN_OR_RETURN(const auto claim, SocketClaim::Acquire(address));
-  umask(S_IXUSR | S_IRWXG | S_IRWXO);
+  TL_ASSIGN_OR_RETURN(Quotas quotas, Quotas::Parse(options.quotas));
+  std::optional<TcpAccess> tcp;
+  if (!options.tcp.listen.empty()) {
+    TL_ASSIGN_OR_RETURN(tcp, TcpAccess::Plan(options.tcp));
+  }
+  TL_ASSIGN_OR_RETURN(const auto claim,
+                      SocketClaim::Acquire(address, options.group));
 
   TL_ASSIGN_OR_RETURN(const auto loop, EventLoop::Create());
   TL_RETURN_IF_ERROR(
@@ -109,27 +141,37 @@ absl::Status Serve(const DaemonOptions& options) {
   for (const std::string& model : options.models) {
     TL_RETURN_IF_ERROR(PreloadModel(*loop, handlers, model));
   }
+  handlers.quotas() = std::move(quotas);  // The models above are nobody's.
   const auto stop = [&](uint32_t /*events*/) { loop->Stop(); };
   TL_RETURN_IF_ERROR(loop->Watch(signals.get(), EPOLLIN, stop));
   if (options.parent_fd >= 0) {
     TL_RETURN_IF_ERROR(loop->Watch(options.parent_fd, EPOLLRDHUP, stop));
   }
+  TL_ASSIGN_OR_RETURN(auto metrics,
+                      StartMetrics(*loop, handlers, options.metrics));
+  TL_ASSIGN_OR_RETURN(UniqueFd socket, claim->Listen(address.local_path()));
   TL_ASSIGN_OR_RETURN(auto local,
-                      LocalFrontEnd::Start(*loop, handlers, address));
+                      LocalFrontEnd::Start(*loop, handlers, std::move(socket)));
+  TL_ASSIGN_OR_RETURN(socket, claim->Listen(address.path()));
   TL_ASSIGN_OR_RETURN(const auto grpc,
-                      GrpcServer::Start(*loop, handlers, address));
-  if (options.parent_fd >= 0) {
-    TellParent(options.parent_fd, address.uri() + "\n");
-  } else {
-    std::cout << "tensorlend: serving " << address.uri()
-              << " with a memory limit of "
-              << FormatBytes(plan.devices.cpu_limit_bytes) << '\n'
-              << std::flush;
+                      GrpcServer::Start(*loop, handlers, std::move(socket)));
+  std::vector<Endpoint> endpoints = {
+      {"", address.uri(),
+       "with a memory limit of " + FormatBytes(plan.devices.cpu_limit_bytes)}};
+  if (tcp.has_value()) {
+    TL_ASSIGN_OR_RETURN(const HostPort bound, grpc->ListenOnTcp(*tcp));
+    endpoints.push_back({"tcp ", bound.ToString(), "with " + tcp->Describe()});
   }
+  if (metrics != nullptr) {
+    endpoints.push_back(
+        {"metrics ", metrics->address().ToString(), "at /metrics"});
+  }
+  Announce(endpoints, options.parent_fd);
   loop->Run();
 
   loop->Unwatch(signals.get());
   loop->Unwatch(options.parent_fd);
+  metrics.reset();
   handlers.Stop();
   local.reset();
   grpc->StopAccepting();

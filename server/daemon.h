@@ -7,11 +7,18 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "common/backends.h"
+#include "server/call_log.h"
+#include "server/tcp_access.h"
 
 namespace tensorlend::internal {
 
 struct DaemonOptions {
   std::string address;
+  std::string group;
+  TcpOptions tcp;
+  std::string metrics;
+  std::vector<std::string> quotas;  // As Quotas::Parse takes them.
+  CallLog::Detail logged_calls = CallLog::Detail::kNone;
   // Sizes, such as "2GiB".
   std::optional<std::string> memory_limit;
   std::optional<std::string> gpu_memory_limit;
@@ -26,7 +33,8 @@ struct DaemonOptions {
   absl::Duration idle_time;
   // A socket to the process that started the daemon, or -1. The daemon writes
   // its address and a newline there when it is ready, or else what went wrong,
-  // and stops when the other end is closed.
+  // and stops when the other end is closed. In the same message come the lines
+  // "tcp HOST:PORT" and "metrics HOST:PORT", for those that it listens on.
   int parent_fd = -1;
 };
 

@@ -7,17 +7,12 @@
 #include "common/text.h"
 
 namespace tensorlend::internal {
-namespace {
-
-constexpr std::string_view kAnonymous = "gRPC client";
-
-}  // namespace
 
 absl::StatusOr<SessionId> GrpcCall::OpenSession(Session::Kind kind,
                                                 std::string_view name) {
-  TL_ASSIGN_OR_RETURN(
-      own_session_,
-      handlers_.OpenSession(kind, name.empty() ? kAnonymous : name));
+  if (name.empty() || caller_.certified) name = caller_.name;
+  TL_ASSIGN_OR_RETURN(own_session_,
+                      handlers_.OpenSession(kind, name, caller_.remote));
   return own_session_;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/caller.h"
 #include "server/event_loop.h"
 #include "server/handlers.h"
 #include "server/payload.h"
@@ -22,7 +23,8 @@ namespace tensorlend::internal {
 // long as no other method runs meanwhile.
 class GrpcCall {
  public:
-  explicit GrpcCall(Handlers& handlers) : handlers_(handlers) {}
+  GrpcCall(Handlers& handlers, Caller caller)
+      : handlers_(handlers), caller_(std::move(caller)) {}
   GrpcCall(const GrpcCall&) = delete;
   GrpcCall& operator=(const GrpcCall&) = delete;
 
@@ -72,6 +74,7 @@ class GrpcCall {
   void Await(CallId call);
 
   Handlers& handlers_;
+  Caller caller_;
   bool cancelled_ = false;
   CallId waiting_ = 0;
   SessionId own_session_ = 0;

@@ -33,8 +33,8 @@ absl::Status Inline(Payload& payload, v1::Value& value) {
 
 class Service final : public v1::TensorService::CallbackService {
  public:
-  Service(EventLoop& loop, Handlers& handlers)
-      : loop_(loop), handlers_(handlers) {}
+  Service(EventLoop& loop, Handlers& handlers, bool remote)
+      : loop_(loop), handlers_(handlers), remote_(remote) {}
 
   grpc::ServerWriteReactor<v1::OpenSessionResponse>* OpenSession(
       Context* context, const v1::OpenSessionRequest* request) override {
@@ -152,7 +152,9 @@ class Service final : public v1::TensorService::CallbackService {
   }
 
  private:
-  ReactorContext With(Context* context) { return {loop_, handlers_, *context}; }
+  ReactorContext With(Context* context) {
+    return {loop_, handlers_, *context, remote_};
+  }
 
   // Runs `handle` on the event loop. It must see that the call is concluded.
   UnaryReactor* Unary(Context* context,
@@ -165,13 +167,15 @@ class Service final : public v1::TensorService::CallbackService {
 
   EventLoop& loop_;
   Handlers& handlers_;
+  bool remote_;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeGrpcService(EventLoop& loop,
-                                               Handlers& handlers) {
-  return std::make_unique<Service>(loop, handlers);
+                                               Handlers& handlers,
+                                               bool remote) {
+  return std::make_unique<Service>(loop, handlers, remote);
 }
 
 }  // namespace tensorlend::internal

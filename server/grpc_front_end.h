@@ -10,9 +10,10 @@ namespace tensorlend::internal {
 class EventLoop;
 class Handlers;
 
-// Returns TensorService, for a GrpcServer to serve.
+// Returns TensorService, for a GrpcServer to serve to local or to remote
+// clients.
 std::unique_ptr<grpc::Service> MakeGrpcService(EventLoop& loop,
-                                               Handlers& handlers);
+                                               Handlers& handlers, bool remote);
 
 }  // namespace tensorlend::internal
 

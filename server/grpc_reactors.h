@@ -22,13 +22,15 @@ struct ReactorContext {
   EventLoop& loop;
   Handlers& handlers;
   grpc::CallbackServerContext& call;
+  bool remote;
 };
 
 template <typename Base>
 class Reactor : public Base {
  public:
   explicit Reactor(ReactorContext context)
-      : context_(context), call_(context.handlers) {}
+      : context_(context),
+        call_(context.handlers, Caller::Of(context.call, context.remote)) {}
 
   GrpcCall& call() { return call_; }
   void OnLoop(Task task) { context_.loop.Post(std::move(task)); }

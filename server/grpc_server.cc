@@ -1,8 +1,11 @@
 #include "server/grpc_server.h"
 
 #include <chrono>
+#include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_format.h"
+#include "common/rpc/keepalive.h"
 #include "common/status.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
@@ -10,6 +13,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "server/grpc_front_end.h"
+#include "server/grpc_interceptors.h"
 #include "server/grpc_reactors.h"
 #include "server/listener.h"
 #include "tensorlend/v1/service.grpc.pb.h"
@@ -17,23 +21,36 @@
 namespace tensorlend::internal {
 namespace {
 
-class Server final : public GrpcServer {
+// Local and remote clients have a server each, so that which of them a caller
+// is never depends on anything that it sends.
+class Side {
  public:
-  Server(EventLoop& loop, Handlers& handlers)
-      : service_(MakeGrpcService(loop, handlers)) {}
-
-  absl::Status Listen(EventLoop& loop, const Address& address) {
-    TL_ASSIGN_OR_RETURN(listener_, Listener::Start(loop, address.path(),
-                                                   [this](UniqueFd socket) {
-                                                     Adopt(std::move(socket));
-                                                   }));
-    return absl::OkStatus();
+  Side(EventLoop& loop, Handlers& handlers, bool remote)
+      : service_(MakeGrpcService(loop, handlers, remote)) {
+    constexpr int kMinPingIntervalMs = 1000;
+    builder_.SetMaxReceiveMessageSize(kGrpcMessageBytes);
+    // By default, gRPC hangs up on idle clients that send keepalive pings.
+    builder_.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+    builder_.AddChannelArgument(
+        GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+        kMinPingIntervalMs);
+    builder_.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+    builder_.experimental().SetInterceptorCreators(
+        MakeInterceptors(loop, handlers.calls(), remote));
+    builder_.RegisterService(service_.get());
   }
 
-  void StopAccepting() override { listener_.reset(); }
+  grpc::ServerBuilder& builder() { return builder_; }
 
-  void Shutdown() override {
-    if (server_ == nullptr) return;
+  bool Start() {
+    server_ = builder_.BuildAndStart();
+    if (server_ == nullptr) return false;
+    server_->GetHealthCheckService()->SetServingStatus(
+        v1::TensorService::service_full_name(), true);
+    return true;
+  }
+
+  void Shutdown() {
     server_->GetHealthCheckService()->Shutdown();
     // Time for the last responses to leave. Streams are then cancelled.
     server_->Shutdown(std::chrono::system_clock::now() +
@@ -41,40 +58,81 @@ class Server final : public GrpcServer {
   }
 
  private:
+  std::unique_ptr<grpc::Service> service_;
+  grpc::ServerBuilder builder_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+class Server final : public GrpcServer {
+ public:
+  Server(EventLoop& loop, Handlers& handlers)
+      : loop_(loop), handlers_(handlers) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  }
+
+  absl::Status Listen(UniqueFd socket) {
+    TL_ASSIGN_OR_RETURN(listener_, Listener::Start(loop_, std::move(socket),
+                                                   [this](UniqueFd client) {
+                                                     Adopt(std::move(client));
+                                                   }));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<HostPort> ListenOnTcp(const TcpAccess& access) override {
+    auto side = std::make_unique<Side>(loop_, handlers_, /*remote=*/true);
+    grpc::ServerBuilder& builder = side->builder();
+    HostPort address = access.address();
+    int port = 0;
+    builder.AddListeningPort(address.ToString(), access.MakeCredentials(),
+                             &port);
+    // Or a second daemon on this port would get half of the clients.
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
+                               kKeepaliveTimeoutMs);
+    // A host that vanishes sends no end-of-file.
+    for (const auto& [name, value] : kKeepaliveArguments) {
+      builder.AddChannelArgument(name, value);
+    }
+    if (!side->Start()) {
+      return absl::UnavailableError(absl::StrFormat(
+          "Cannot listen on %s. The port may be in use or privileged, or the "
+          "address not this machine's.",
+          address.ToString()));
+    }
+    remote_ = std::move(side);
+    address.port = static_cast<uint16_t>(port);
+    return address;
+  }
+
+  void StopAccepting() override { listener_.reset(); }
+
+  void Shutdown() override {
+    if (remote_ != nullptr) remote_->Shutdown();
+    if (local_ != nullptr) local_->Shutdown();
+  }
+
+ private:
   void Adopt(UniqueFd socket) {
     // gRPC's threads wake every second or so, so they wait for a first client.
-    if (server_ == nullptr) Build();
+    if (local_ == nullptr) {
+      auto side = std::make_unique<Side>(loop_, handlers_, /*remote=*/false);
+      side->builder().experimental().AddPassiveListener(
+          grpc::InsecureServerCredentials(), inlet_);
+      if (side->Start()) local_ = std::move(side);
+    }
     const absl::Status status =
-        server_ == nullptr ? absl::InternalError("It did not start.")
-                           : inlet_->AcceptConnectedFd(socket.Release());
+        local_ == nullptr ? absl::InternalError("It did not start.")
+                          : inlet_->AcceptConnectedFd(socket.Release());
     if (!status.ok()) {
       LOG_EVERY_N_SEC(WARNING, 10) << "gRPC refused a client: " << status;
     }
   }
 
-  void Build() {
-    constexpr int kMinPingIntervalMs = 1000;
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    builder.experimental().AddPassiveListener(grpc::InsecureServerCredentials(),
-                                              inlet_);
-    builder.SetMaxReceiveMessageSize(kGrpcMessageBytes);
-    // By default, gRPC hangs up on idle clients that send keepalive pings.
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-    builder.AddChannelArgument(
-        GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-        kMinPingIntervalMs);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-    builder.RegisterService(service_.get());
-    server_ = builder.BuildAndStart();
-    if (server_ == nullptr) return;
-    server_->GetHealthCheckService()->SetServingStatus(
-        v1::TensorService::service_full_name(), true);
-  }
-
-  std::unique_ptr<grpc::Service> service_;
-  std::unique_ptr<grpc::Server> server_;
+  EventLoop& loop_;
+  Handlers& handlers_;
+  std::unique_ptr<Side> local_;
+  std::unique_ptr<Side> remote_;
   std::unique_ptr<grpc::experimental::PassiveListener> inlet_;
   std::unique_ptr<Listener> listener_;
 };
@@ -82,9 +140,9 @@ class Server final : public GrpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
-    EventLoop& loop, Handlers& handlers, const Address& address) {
+    EventLoop& loop, Handlers& handlers, UniqueFd socket) {
   auto server = std::make_unique<Server>(loop, handlers);
-  TL_RETURN_IF_ERROR(server->Listen(loop, address));
+  TL_RETURN_IF_ERROR(server->Listen(std::move(socket)));
   return server;
 }
 

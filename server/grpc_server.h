@@ -4,7 +4,9 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "common/address.h"
+#include "common/host_port.h"
+#include "common/unique_fd.h"
+#include "server/tcp_access.h"
 
 namespace tensorlend::internal {
 
@@ -14,9 +16,15 @@ class Handlers;
 // Serves TensorService, health checks and reflection.
 class GrpcServer {
  public:
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
-      EventLoop& loop, Handlers& handlers, const Address& address);
+  // `socket` is a listening Unix socket.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(EventLoop& loop,
+                                                           Handlers& handlers,
+                                                           UniqueFd socket);
   virtual ~GrpcServer() = default;
+
+  // Also serves remote clients. Returns the address, with its real port. Must
+  // not be followed by a failure to start: only Shutdown ends their calls.
+  virtual absl::StatusOr<HostPort> ListenOnTcp(const TcpAccess& access) = 0;
 
   virtual void StopAccepting() = 0;
 

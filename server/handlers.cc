@@ -32,6 +32,12 @@ void WriteBlock(const Block& block, v1::Block& out) {
 }
 
 absl::Status CheckLendable(const Session& session, const BlockPtr& block) {
+  // A session of the daemon's own holds blocks only to copy them.
+  if (session.remote() && session.kind() != Session::Kind::kDaemon) {
+    return absl::PermissionDeniedError(
+        "A remote client is lent no memory. Name no session, to have the bytes "
+        "copied.");
+  }
   if (session.kind() != Session::Kind::kStream || block == nullptr ||
       !block->region()->cuda_ipc_handle().empty()) {
     return absl::OkStatus();
@@ -117,14 +123,15 @@ Handlers::~Handlers() {
 }
 
 absl::StatusOr<SessionId> Handlers::OpenSession(Session::Kind kind,
-                                                std::string_view name) {
+                                                std::string_view name,
+                                                bool remote) {
   TL_RETURN_IF_ERROR(running_);
   TL_RETURN_IF_ERROR(CheckLabel("client name", name));
   if (sessions_.all().size() >= options_.max_sessions) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "The daemon has its limit of %d clients.", options_.max_sessions));
   }
-  return sessions_.Open(kind, std::string(name));
+  return sessions_.Open(kind, std::string(name), remote);
 }
 
 SessionId Handlers::ForkSession(SessionId parent) {
@@ -171,7 +178,9 @@ CallId Handlers::Allocate(SessionId id, const v1::AllocateRequest& request,
   const absl::StatusOr<std::vector<Spec>> specs = ReadSpecs(request);
   absl::Status status = timeout.status();
   status.Update(specs.status());
-  status.Update(sessions_.Find(id).status());
+  const absl::StatusOr<Session*> caller = sessions_.Find(id);
+  status.Update(caller.status());
+  if (status.ok()) status = CheckLendable(**caller, nullptr);
   if (!status.ok()) return Fail(done, status);
 
   return allocator_.Allocate(
@@ -193,7 +202,8 @@ CallId Handlers::Allocate(SessionId id, const v1::AllocateRequest& request,
           WriteBlock(*block, out);
         }
         done(std::move(response));
-      });
+      },
+      quotas_.AccountOf((*caller)->name()));
 }
 
 absl::StatusOr<BlockPtr> Handlers::FindBlock(SessionId id, uint64_t block_id) {

@@ -9,10 +9,12 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "server/allocator.h"
+#include "server/call_log.h"
 #include "server/event_loop.h"
 #include "server/jobs.h"
 #include "server/lookups.h"
 #include "server/models.h"
+#include "server/quotas.h"
 #include "server/sessions.h"
 #include "server/store.h"
 #include "tensorlend/v1/store.pb.h"
@@ -32,6 +34,7 @@ class Handlers {
     size_t max_sessions = 0;
     Models::Options models;
     absl::Duration idle_time;
+    CallLog::Options calls;
   };
   struct OpenedSegment {
     RegionHandle handle;
@@ -46,7 +49,8 @@ class Handlers {
   uint64_t incarnation() const { return incarnation_; }
 
   absl::StatusOr<SessionId> OpenSession(Session::Kind kind,
-                                        std::string_view name);
+                                        std::string_view name,
+                                        bool remote = false);
   // Opens a session with a copy of the holds of `parent`. Never refuses, as the
   // child already has the views.
   SessionId ForkSession(SessionId parent);
@@ -100,6 +104,10 @@ class Handlers {
   // given back after this, so views outlive the daemon.
   void Stop();
 
+  CallLog& calls() { return calls_; }
+  Quotas& quotas() { return quotas_; }
+  const Store::Ledger& stored_bytes() const { return store_.ledger(); }
+
   void CountCopied(uint64_t bytes) { copied_bytes_ += bytes; }
   void set_on_retire(std::function<void(uint64_t segment_id)> on_retire) {
     on_retire_ = std::move(on_retire);
@@ -125,6 +133,8 @@ class Handlers {
   absl::Status running_;  // Unavailable once stopped.
   std::function<void(uint64_t)> on_retire_;
   std::shared_ptr<const std::string> last_publisher_;
+  CallLog calls_{options_.calls};
+  Quotas quotas_;
 
   Allocator allocator_;  // Outlives the blocks below.
   Sessions sessions_;

@@ -74,14 +74,20 @@ CallId Handlers::Run(SessionId id, const v1::RunRequest& request,
   if (!session.ok()) return Fail(done, session.status());
   absl::StatusOr<Models::Request> run = ReadRun(id, request);
   if (!run.ok()) return Fail(done, run.status());
+  run->account = quotas_.AccountOf((*session)->name());
+  run->zero_memory = (*session)->remote();
   return models_->Run(
       *std::move(run),
-      [this, publish = request.publish(), caller = (*session)->name(),
+      [this, id, publish = request.publish(), caller = (*session)->name(),
        done = std::move(done)](absl::StatusOr<Models::Result> result) mutable {
         if (!result.ok()) return done(std::move(result));
         CountCopied(result->copied_bytes);
         if (publish) {
           result->outputs->expires = Now() + kUnnamedTtl;
+          // Or a remote client's death would strand them until they expire.
+          if (IsRemoteSession(id) && sessions_.Find(id).ok()) {
+            result->outputs->scope = id;
+          }
           const absl::Status status = Enter(result->outputs, caller);
           if (!status.ok()) return done(status);
         }

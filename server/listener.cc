@@ -6,26 +6,15 @@
 #include <cerrno>
 
 #include "absl/log/log.h"
-#include "common/address.h"
-#include "common/bounds.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace tensorlend::internal {
 
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
-    EventLoop& loop, const std::string& path, OnAccept on_accept) {
-  const std::string failure = "Cannot listen on " + Quote(path);
-  const sockaddr_un name = SocketName(path);
-  UniqueFd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!fd.valid() ||
-      bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof(name)) !=
-          0 ||
-      listen(fd.get(), kMaxSessions) != 0) {
-    return absl::ErrnoToStatus(errno, failure);
-  }
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(EventLoop& loop,
+                                                          UniqueFd socket,
+                                                          OnAccept on_accept) {
   std::unique_ptr<Listener> listener(
-      new Listener(loop, std::move(fd), std::move(on_accept)));
+      new Listener(loop, std::move(socket), std::move(on_accept)));
   TL_RETURN_IF_ERROR(listener->Watch());
   return listener;
 }

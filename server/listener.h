@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <memory>
-#include <string>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -12,13 +11,14 @@
 
 namespace tensorlend::internal {
 
-// Accepts connections on a Unix socket, as non-blocking sockets.
+// Accepts connections on a listening socket, as non-blocking sockets.
 class Listener {
  public:
   using OnAccept = std::function<void(UniqueFd)>;
 
-  static absl::StatusOr<std::unique_ptr<Listener>> Start(
-      EventLoop& loop, const std::string& path, OnAccept on_accept);
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(EventLoop& loop,
+                                                         UniqueFd socket,
+                                                         OnAccept on_accept);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();

@@ -98,6 +98,9 @@ void LocalConnection::Handle(const v1::ClientFrame& frame) {
   if (frame.id() == 0 || waiting_.contains(frame.id())) {
     return HangUp(absl::InvalidArgumentError("A request id is 0 or in use."));
   }
+  if (handlers_.calls().enabled()) {
+    unrecorded_[frame.id()] = {frame.request_case(), Now()};
+  }
   if (const absl::Status status = Dispatch(frame); !status.ok()) {
     SendError(frame.id(), status);
   }
@@ -302,6 +305,7 @@ void LocalConnection::OnRetired(uint64_t segment_id) {
 }
 
 void LocalConnection::Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd) {
+  if (!unrecorded_.empty()) Record(id, frame.error());
   if (muted_) return;
   frame.set_id(id);
   writer_.Add(frame, std::move(fd));
@@ -314,6 +318,17 @@ void LocalConnection::SendError(uint64_t id, const absl::Status& status) {
   frame.mutable_error()->set_code(status.raw_code());
   frame.mutable_error()->set_message(status.message());
   Send(id, frame);
+}
+
+void LocalConnection::Record(uint64_t id, const v1::Error& error) {
+  const auto call = unrecorded_.extract(id);
+  if (call.empty()) return;
+  const auto [number, start] = call.mapped();
+  const auto* field = v1::ClientFrame::descriptor()->FindFieldByNumber(number);
+  handlers_.calls().Record(
+      "local", field == nullptr ? "unknown" : std::string_view(field->name()),
+      name_, {static_cast<absl::StatusCode>(error.code()), error.message()},
+      Now() - start);
 }
 
 void LocalConnection::Flush() {

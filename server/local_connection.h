@@ -68,6 +68,7 @@ class LocalConnection {
 
   void Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd = {});
   void SendError(uint64_t id, const absl::Status& status);
+  void Record(uint64_t id, const v1::Error& error);
   void Flush();
   // Stops writing, so that the client sees end-of-file.
   void Mute();
@@ -92,6 +93,8 @@ class LocalConnection {
   absl::btree_map<uint64_t, CallId> waiting_;
   absl::flat_hash_map<uint64_t, ValuePtr> unconfirmed_takes_;
   absl::flat_hash_set<uint64_t> opened_segments_;
+  // The calls to record once they are answered, and when they came.
+  absl::flat_hash_map<uint64_t, std::pair<int, Instant>> unrecorded_;
 };
 
 }  // namespace tensorlend::internal

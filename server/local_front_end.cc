@@ -8,11 +8,11 @@
 namespace tensorlend::internal {
 
 absl::StatusOr<std::unique_ptr<LocalFrontEnd>> LocalFrontEnd::Start(
-    EventLoop& loop, Handlers& handlers, const Address& address) {
+    EventLoop& loop, Handlers& handlers, UniqueFd listening) {
   std::unique_ptr<LocalFrontEnd> self(new LocalFrontEnd(loop, handlers));
   TL_ASSIGN_OR_RETURN(
       self->listener_,
-      Listener::Start(loop, address.local_path(),
+      Listener::Start(loop, std::move(listening),
                       [front_end = self.get()](UniqueFd socket) {
                         front_end->Adopt(std::move(socket), 0);
                       }));

@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "absl/container/flat_hash_map.h"
-#include "common/address.h"
 #include "common/unique_fd.h"
 #include "server/event_loop.h"
 #include "server/handlers.h"
@@ -17,7 +16,7 @@ namespace tensorlend::internal {
 class LocalFrontEnd final : public LocalConnection::Owner {
  public:
   static absl::StatusOr<std::unique_ptr<LocalFrontEnd>> Start(
-      EventLoop& loop, Handlers& handlers, const Address& address);
+      EventLoop& loop, Handlers& handlers, UniqueFd listening);
   LocalFrontEnd(const LocalFrontEnd&) = delete;
   LocalFrontEnd& operator=(const LocalFrontEnd&) = delete;
   ~LocalFrontEnd() override;

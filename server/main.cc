@@ -7,20 +7,90 @@
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
+#include "absl/strings/str_split.h"
+#include "common/address.h"
 #include "server/daemon.h"
+
+namespace {
+
+namespace tl = tensorlend::internal;
+
+void AddAccessFlags(CLI::App& app, tl::DaemonOptions& options) {
+  const auto add = [&](const char* flag, const char* type, const char* variable,
+                       auto& value, const char* help) {
+    return app.add_option(flag, value, help)
+        ->type_name(type)
+        ->envname(variable)
+        ->group("Access");
+  };
+  add("--group", "GROUP", "TENSORLEND_GROUP", options.group,
+      "Let this group's members use the socket. A name or a number.");
+  add("--listen", "[IP:]PORT", "TENSORLEND_LISTEN", options.tcp.listen,
+      "Also serve over TCP, by copy. Beyond loopback, this needs TLS with a "
+      "token or client certificates.");
+  add("--tls-cert", "FILE", "TENSORLEND_TLS_CERT", options.tcp.tls_cert,
+      "The daemon's certificate chain, in PEM form.");
+  add("--tls-key", "FILE", "TENSORLEND_TLS_KEY", options.tcp.tls_key,
+      "Its private key.");
+  add("--tls-client-ca", "FILE", "TENSORLEND_TLS_CLIENT_CA",
+      options.tcp.tls_client_ca,
+      "Require a client certificate from one of these authorities.");
+  add("--token-file", "FILE", "TENSORLEND_TOKEN_FILE", options.tcp.token_file,
+      "Require of TCP clients one of the tokens in this file, one a line. "
+      "Default: $TENSORLEND_TOKEN.");
+  app.add_flag("--insecure", options.tcp.insecure,
+               "Allow --listen beyond loopback without TLS or authentication.")
+      ->envname("TENSORLEND_INSECURE")
+      ->group("Access");
+  add("--quota", "[NAME=]SIZE", "TENSORLEND_QUOTA", options.quotas,
+      "The most memory that each client, or the one of this name, may have "
+      "allocated. NAME may end in *.")
+      ->delimiter(',');
+}
+
+void AddObservabilityFlags(CLI::App& app, tl::DaemonOptions& options,
+                           std::string& log_level) {
+  app.add_option("--metrics", options.metrics,
+                 "Serve Prometheus metrics over HTTP, to anyone who can reach "
+                 "this address.")
+      ->type_name("[IP:]PORT")
+      ->envname("TENSORLEND_METRICS")
+      ->group("Observability");
+  app.add_option("--log-level", log_level,
+                 "info adds clients and their failed calls; debug, every call.")
+      ->check(CLI::IsMember({"error", "warning", "info", "debug"}))
+      ->capture_default_str()
+      ->envname("TENSORLEND_LOG_LEVEL")
+      ->group("Observability");
+}
+
+// Returns which calls to log.
+tl::CallLog::Detail SetLogLevel(const std::string& level) {
+  using Detail = tl::CallLog::Detail;
+  using Severity = absl::LogSeverityAtLeast;
+  const bool quiet = level == "error" || level == "warning";
+  const Severity least = !quiet             ? Severity::kInfo
+                         : level == "error" ? Severity::kError
+                                            : Severity::kWarning;
+  absl::SetMinLogLevel(least);
+  absl::SetStderrThreshold(least);
+  if (quiet) return Detail::kNone;
+  return level == "debug" ? Detail::kAll : Detail::kFailures;
+}
+
+}  // namespace
 
 // Only misdeclared options could throw.
 // NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) {
-  namespace tl = tensorlend::internal;
   // Official builds of ONNX Runtime report usage unless told not to.
   setenv("ORT_DISABLE_TELEMETRY", "1", /*replace=*/1);
   absl::InitializeLog();
-  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
 
   tl::DaemonOptions options;
   double idle_seconds = 5;
   std::string scratch;
+  std::string log_level = "warning";
   CLI::App app("Holds tensors and lends them to other processes.",
                "tensorlend serve");
   app.add_option("--address", options.address,
@@ -53,7 +123,7 @@ int main(int argc, char** argv) {
       ->envname("TENSORLEND_NPU");
   app.add_option("--model", options.models,
                  "Publish an ONNX model before serving. NAME@cuda:0=PATH puts "
-                 "it on a GPU.")
+                 "it on a GPU. Default: $TENSORLEND_MODEL, split at commas.")
       ->type_name("NAME=PATH");
   app.add_option("--onnxruntime", options.onnxruntime,
                  "The ONNX Runtime library to run models with, or "
@@ -76,12 +146,20 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(0.01, 1e9))
       ->capture_default_str()
       ->envname("TENSORLEND_IDLE_SECONDS");
+  AddAccessFlags(app, options);
+  AddObservabilityFlags(app, options, log_level);
   // For the Python package's serve().
   app.add_option("--python-onnxruntime", options.python_onnxruntime)->group("");
   app.add_option("--parent-fd", options.parent_fd)->group("");
   app.add_option("--remove-directory", scratch)->group("");
   CLI11_PARSE(app, argc, argv);
   options.idle_time = absl::Seconds(idle_seconds);
+  options.logged_calls = SetLogLevel(log_level);
+  // Not by CLI11, which would also split the flag's paths at their commas.
+  if (options.models.empty()) {
+    options.models = absl::StrSplit(tl::Environment("TENSORLEND_MODEL"), ',',
+                                    absl::SkipEmpty());
+  }
 
   const absl::Status status = tl::RunDaemon(options);
   std::error_code ignored;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/notification.h"
 #include "common/bounds.h"
+#include "common/copier.h"
 #include "common/onnx/run.h"
 #include "common/ort_view.h"
 #include "common/text.h"
@@ -58,8 +59,11 @@ class RunJob final : public Jobs::Job {
   // Takes what the last run needed, so that this one need not ask the loop.
   void Stock(Pool& pool) {
     for (const uint64_t size : model_->recipe()) {
-      if (const BlockPtr block = pool.TakeWarm(size))
-        scratch_.Stock(Loan::Of(loop_, block));
+      std::optional<Charge> charge = Charge::Try(request_.account, size);
+      const BlockPtr block = charge.has_value() ? pool.TakeWarm(size) : nullptr;
+      if (block == nullptr) continue;
+      block->set_charge(*std::move(charge));
+      stock_.push_back(Loan::Of(loop_, block));
     }
   }
 
@@ -68,6 +72,10 @@ class RunJob final : public Jobs::Job {
   absl::Status Run() override {
     const DivisionGuard guard;
     TL_RETURN_IF_ERROR(model_->Load());
+    for (Chunk& chunk : stock_) {
+      TL_RETURN_IF_ERROR(Prepare(chunk));
+      scratch_.Stock(std::move(chunk));
+    }
     absl::StatusOr<RunResult> result = RunInScratch(
         model_->session(), model_->signature(), std::move(inputs_),
         request_.outputs, [this](size_t i) { return immutable_[i]; }, options_,
@@ -92,7 +100,20 @@ class RunJob final : public Jobs::Job {
   }
 
  private:
-  // Runs on the worker.
+  // These two run on the worker.
+  absl::Status Prepare(const Chunk& chunk) const {
+    if (!request_.zero_memory) return absl::OkStatus();
+    // By copy, which works on any device.
+    const std::string zeros(std::min(chunk.size, 256 * kKiB), '\0');
+    Copier copier;
+    for (uint64_t at = 0; at < chunk.size; at += zeros.size()) {
+      const uint64_t size = std::min<uint64_t>(zeros.size(), chunk.size - at);
+      TL_RETURN_IF_ERROR(copier.Add(ViewBytes(Device{}, zeros.data(), size),
+                                    model_->device(), chunk.data + at));
+    }
+    return copier.Finish();
+  }
+
   absl::StatusOr<Chunk> Borrow(uint64_t size) {
     struct Answer {
       absl::Notification given;
@@ -100,21 +121,25 @@ class RunJob final : public Jobs::Job {
     };
     const auto answer = std::make_shared<Answer>();
     loop_.Post([&loop = loop_, &allocator = allocator_, answer,
+                account = request_.account,
                 spec = ViewBytes(model_->device(), nullptr, size).spec] {
       allocator.Allocate(
-          {spec}, Now(), [&loop, answer](const absl::StatusOr<Blocks>& blocks) {
+          {spec}, Now(),
+          [&loop, answer](const absl::StatusOr<Blocks>& blocks) {
             answer->chunk =
                 blocks.ok()
                     ? absl::StatusOr<Chunk>(Loan::Of(loop, blocks->front()))
                     : blocks.status();
             answer->given.Notify();
-          });
+          },
+          account);
     });
     // A loop that has stopped never answers.
     while (
         !answer->given.WaitForNotificationWithTimeout(absl::Milliseconds(50))) {
       if (interrupted_) return absl::CancelledError();
     }
+    if (answer->chunk.ok()) TL_RETURN_IF_ERROR(Prepare(*answer->chunk));
     return std::move(answer->chunk);
   }
 
@@ -159,6 +184,7 @@ class RunJob final : public Jobs::Job {
   std::vector<HostUse> reading_;
   Ort::RunOptions options_;
   std::atomic<bool> interrupted_ = false;
+  std::vector<Chunk> stock_;
   Scratch scratch_;
   RunResult result_;
 };

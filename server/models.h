@@ -32,6 +32,10 @@ class Models {
     std::vector<std::string> outputs;
     std::optional<Device> device;  // Must be the model's, if it is a GPU.
     absl::Duration timeout;
+    AccountPtr account;  // Pays for the outputs and the intermediates.
+    // A kernel that leaves part of an output unwritten would otherwise show
+    // what the memory last held.
+    bool zero_memory = false;
   };
   struct Result {
     std::shared_ptr<StoredValue> outputs;  // Not in the store.

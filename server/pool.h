@@ -11,6 +11,7 @@
 #include "common/memory_backend.h"
 #include "server/event_loop.h"
 #include "server/free_list.h"
+#include "server/quotas.h"
 #include "server/worker.h"
 #include "tensorlend/device.h"
 
@@ -44,11 +45,15 @@ class Block {
   State state() const { return state_; }
   void set_state(State state) { state_ = state; }
 
+  // Counts the block against a quota until it is freed.
+  void set_charge(Charge charge) { charge_ = std::move(charge); }
+
  private:
   Pool& pool_;
   uint64_t id_;
   Extent extent_;
   std::byte* data_;
+  Charge charge_;
   State state_ = State::kFresh;
   bool tainted_ = false;
 };

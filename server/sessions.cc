@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "absl/log/log.h"
+#include "common/text.h"
+
 namespace tensorlend::internal {
 
 void Session::Hold(const BlockPtr& block) {
@@ -57,18 +60,26 @@ uint64_t Session::HeldBytes(std::optional<Device> device) const {
   return bytes;
 }
 
-SessionId Sessions::Open(Session::Kind kind, std::string name) {
+SessionId Sessions::Open(Session::Kind kind, std::string name, bool remote) {
+  const bool nameable = remote && kind == Session::Kind::kStream;
   SessionId id = 0;
-  while (id == 0 || sessions_.contains(id)) {
+  while (id <= kForbiddenSession || IsRemoteSession(id) != nameable ||
+         sessions_.contains(id)) {
     id = absl::Uniform<SessionId>(random_);
   }
-  sessions_.try_emplace(id, kind).first->second.set_name(std::move(name));
+  LOG_IF(INFO, kind != Session::Kind::kDaemon)
+      << "Client " << Quote(name) << " connected"
+      << (remote ? " over TCP." : ".");
+  sessions_.try_emplace(id, kind, remote)
+      .first->second.set_name(std::move(name));
   return id;
 }
 
 void Sessions::Close(SessionId id) {
   auto node = sessions_.extract(id);
   if (node && node.mapped().kind() != Session::Kind::kDaemon) {
+    LOG(INFO) << "Client " << Quote(node.mapped().name()) << " left, holding "
+              << FormatBytes(node.mapped().HeldBytes()) << ".";
     node.mapped().TaintDeviceBlocks();
   }
 }
@@ -76,6 +87,10 @@ void Sessions::Close(SessionId id) {
 absl::StatusOr<Session*> Sessions::Find(SessionId id) {
   const auto session = sessions_.find(id);
   if (session != sessions_.end()) return &session->second;
+  if (id == kForbiddenSession) {
+    return absl::PermissionDeniedError(
+        "A remote client may name only a session that was opened over TCP.");
+  }
   return absl::FailedPreconditionError(
       id == 0 ? "This call needs a session, and names none."
               : "The session has ended, or is from another run of the daemon.");

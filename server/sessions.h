@@ -16,6 +16,11 @@ namespace tensorlend::internal {
 // Random, so that an id from an earlier run of the daemon names nobody.
 using SessionId = uint64_t;
 
+// Whether the id is of a session that a remote client opened: the only ones
+// that it may name. Others in its requests become kForbiddenSession.
+constexpr bool IsRemoteSession(SessionId id) { return id % 2 == 1; }
+inline constexpr SessionId kForbiddenSession = 2;
+
 // The named owner of some holds on blocks.
 class Session {
  public:
@@ -26,9 +31,11 @@ class Session {
     kDaemon,  // The daemon was using them for a call, and is done.
   };
 
-  explicit Session(Kind kind) : kind_(kind) {}
+  Session(Kind kind, bool remote) : kind_(kind), remote_(remote) {}
 
   Kind kind() const { return kind_; }
+  // Whether it serves a client that came over TCP.
+  bool remote() const { return remote_; }
   const std::string& name() const { return name_; }
   void set_name(std::string name) { name_ = std::move(name); }
 
@@ -63,6 +70,7 @@ class Session {
   };
 
   Kind kind_;
+  bool remote_;
   std::string name_;
   bool ended_ = false;
   absl::flat_hash_map<uint64_t, Held> holds_;
@@ -72,7 +80,7 @@ class Session {
 
 class Sessions {
  public:
-  SessionId Open(Session::Kind kind, std::string name);
+  SessionId Open(Session::Kind kind, std::string name, bool remote = false);
   // Drops the session's holds.
   void Close(SessionId id);
   // Fails with FailedPrecondition if there is no such session.

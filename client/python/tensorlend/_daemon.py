@@ -42,9 +42,11 @@ class Daemon:
 
     __module__ = "tensorlend"
 
-    def __init__(self, flags: list[str]) -> None:
+    def __init__(self, flags: list[str], *, shared: bool = False) -> None:
         self._owner = os.getpid()
         self._directory = _socket_directory()
+        if shared:
+            os.chmod(self._directory, 0o711)  # The sockets' own modes then decide.
         self._lifeline, theirs = socket.socketpair()
         command = [
             str(_PROGRAM),
@@ -73,18 +75,31 @@ class Daemon:
 
     def _await_address(self) -> str:
         self._lifeline.settimeout(_START_SECONDS)
-        with self._lifeline.makefile("rb") as reader:
-            line = reader.readline().decode(errors="replace")
-        if line.endswith("\n"):
-            return line.strip()
+        text = b""
+        while not text.endswith(b"\n") and (more := self._lifeline.recv(1 << 16)):
+            text += more
+        if text.endswith(b"\n"):
+            address, *others = text.decode().splitlines()
+            self._endpoints = dict(line.split() for line in others)
+            return address
         status = self._process.wait()
-        if line:
-            raise InvalidArgumentError(line)
+        if text:
+            raise InvalidArgumentError(text.decode(errors="replace"))
         raise DisconnectedError(f"The daemon exited with status {status} while starting.")
 
     @property
     def address(self) -> str:
         return self._address
+
+    @property
+    def tcp_address(self) -> str | None:
+        """The "host:port" for remote clients, if serve() was given `listen`."""
+        return self._endpoints.get("tcp")
+
+    @property
+    def metrics_address(self) -> str | None:
+        """The "host:port" of the metrics, if serve() was given `metrics`."""
+        return self._endpoints.get("metrics")
 
     @property
     def pid(self) -> int:
@@ -136,6 +151,16 @@ def serve(
     onnxruntime: str | os.PathLike[str] | None = None,
     concurrent_runs: int | None = None,
     prepack: bool = False,
+    group: int | str | None = None,
+    listen: int | str | None = None,
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
+    tls_client_ca: str | os.PathLike[str] | None = None,
+    token_file: str | os.PathLike[str] | None = None,
+    insecure: bool = False,
+    quota: int | str | None = None,
+    metrics: int | str | None = None,
+    log_level: str | None = None,
 ) -> Daemon:
     """Starts a private daemon, and sets $TENSORLEND_ADDRESS for this process and its children.
 
@@ -156,5 +181,16 @@ def serve(
         "python-onnxruntime": _onnxruntime_folder(),
         "concurrent-runs": concurrent_runs,
         "prepack": prepack or None,
+        "group": group,
+        "listen": listen,
+        "tls-cert": tls_cert,
+        "tls-key": tls_key,
+        "tls-client-ca": tls_client_ca,
+        "token-file": token_file,
+        "insecure": insecure or None,
+        "quota": quota,
+        "metrics": metrics,
+        "log-level": log_level,
     }
-    return Daemon([f"--{flag}={value}" for flag, value in values.items() if value is not None])
+    flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
+    return Daemon(flags, shared=group is not None)
