@@ -13,6 +13,7 @@ target_link_libraries(tensorlend_ort PUBLIC tensorlend_client tensorlend_common_
   PRIVATE absl::synchronization)
 
 add_subdirectory(files)
+add_subdirectory(remote)
 add_subdirectory(cli)
 
 if(TENSORLEND_PYTHON)

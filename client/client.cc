@@ -6,6 +6,7 @@
 #include "client/fetch.h"
 #include "client/link.h"
 #include "client/publish.h"
+#include "client/remote/by_copy.h"
 #include "common/messages.h"
 #include "common/ref.h"
 #include "common/status.h"
@@ -33,10 +34,18 @@ absl::Status CheckTimeout(absl::Duration timeout) {
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(ConnectOptions options) {
-  TL_ASSIGN_OR_RETURN(internal::Address address,
-                      internal::Address::Resolve(options.address));
   TL_RETURN_IF_ERROR(internal::CheckLabel("client name", options.name));
   TL_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  if (options.address.empty()) {
+    options.address = internal::Environment("TENSORLEND_ADDRESS");
+  }
+  if (internal::HostPort::Resembles(options.address)) {
+    TL_ASSIGN_OR_RETURN(auto link,
+                        internal::ConnectRemotely(std::move(options)));
+    return Client(std::move(link));
+  }
+  TL_ASSIGN_OR_RETURN(internal::Address address,
+                      internal::Address::Resolve(options.address));
   auto link =
       std::make_shared<internal::Link>(std::move(address), std::move(options));
   link->origin()->link = link;
@@ -59,6 +68,7 @@ Client::~Client() {
 
 absl::StatusOr<std::string> Client::Put(const Value& value,
                                         const PutOptions& options) {
+  if (link_->remote()) return internal::PutByCopy(*link_, value, options);
   return internal::Publish(*link_, value, options);
 }
 
@@ -69,6 +79,7 @@ absl::StatusOr<Tensor> Client::Empty(absl::Span<const int64_t> shape,
   TL_ASSIGN_OR_RETURN(state.view.spec,
                       internal::MakeSpec(dtype, shape, device));
   TL_RETURN_IF_ERROR(CheckTimeout(timeout));
+  if (link_->remote()) return internal::EmptyForCopy(*link_, std::move(state));
   TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
   TL_ASSIGN_OR_RETURN(
       auto leases,
@@ -110,6 +121,10 @@ absl::StatusOr<Bundle> Client::Run(std::string_view model, const Value& inputs,
     TL_RETURN_IF_ERROR(internal::CheckLabel("output name", name));
     request.add_outputs(name);
   }
+  if (link_->remote()) {
+    return Expect<Bundle>(internal::RunByCopy(*link_, request, inputs, options),
+                          model);
+  }
   if (options.device.has_value()) {
     TL_RETURN_IF_ERROR(internal::CheckVisible(*options.device));
     internal::WriteDevice(*options.device, *request.mutable_device());
@@ -145,15 +160,19 @@ absl::StatusOr<std::vector<ListEntry>> Client::ListEntries(
     std::string_view prefix) {
   TL_RETURN_IF_ERROR(internal::CheckLabel("prefix", prefix));
   // One connection throughout, so that all the pages are from one daemon.
-  TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
+  std::shared_ptr<internal::Connection> connection;
+  if (!link_->remote()) {
+    TL_ASSIGN_OR_RETURN(connection, link_->Connect());
+  }
   std::vector<ListEntry> entries;
   std::string token;
   do {
     v1::ClientFrame request;
     request.mutable_list()->set_prefix(prefix);
     request.mutable_list()->set_page_token(token);
-    TL_ASSIGN_OR_RETURN(const internal::Reply reply,
-                        link_->Call(*connection, request));
+    TL_ASSIGN_OR_RETURN(
+        const internal::Reply reply,
+        connection ? link_->Call(*connection, request) : link_->Call(request));
     for (const auto& entry : reply.frame.list().entries()) {
       entries.push_back({entry.name(), entry.ref(), entry.nbytes()});
     }

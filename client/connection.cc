@@ -55,6 +55,15 @@ absl::Status DialError(const Address& address, int error) {
 
 }  // namespace
 
+std::string DefaultClientName() {
+  // The pid is only a label: it may be from another namespace.
+  return absl::StrFormat(
+      "%s[%d]",
+      absl::CHexEscape(
+          std::string_view(program_invocation_short_name).substr(0, 64)),
+      getpid());
+}
+
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Dial(
     const Address& address) {
   TL_RETURN_IF_ERROR(address.CheckDirectory());
@@ -109,15 +118,8 @@ absl::Status Connection::Greet(const std::string& client_name,
   v1::HelloRequest& hello = *request.mutable_hello();
   hello.set_min_version(kProtocolVersion);
   hello.set_max_version(kProtocolVersion);
-  // The pid is only a label: it may be from another namespace.
-  hello.set_client_name(
-      client_name.empty()
-          ? absl::StrFormat(
-                "%s[%d]",
-                absl::CHexEscape(std::string_view(program_invocation_short_name)
-                                     .substr(0, 64)),
-                getpid())
-          : client_name);
+  hello.set_client_name(client_name.empty() ? DefaultClientName()
+                                            : client_name);
   TL_ASSIGN_OR_RETURN(const Reply reply, wire_->Call(request, patience));
   incarnation_ = reply.frame.hello().incarnation();
   session_ = reply.frame.hello().session();

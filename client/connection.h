@@ -13,6 +13,9 @@
 
 namespace tensorlend::internal {
 
+// The program's name and pid.
+std::string DefaultClientName();
+
 // A session with a daemon, owned by a client and by each of its leases. The
 // socket closes when the last of them goes, so end-of-file tells the daemon
 // that this process can touch none of its blocks. In a forked child it becomes

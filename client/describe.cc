@@ -1,25 +1,33 @@
 #include "client/link.h"
+#include "client/remote/by_copy.h"
 #include "common/layout.h"
 #include "common/ref.h"
 #include "common/status.h"
 #include "tensorlend/client.h"
 
 namespace tensorlend {
+namespace {
 
-absl::StatusOr<Description> Client::Describe(std::string_view key) {
-  TL_RETURN_IF_ERROR(internal::CheckKey(key));
+absl::StatusOr<v1::Value> Peek(internal::Link& link, std::string_view key) {
   v1::ClientFrame request;
   request.mutable_get()->set_key(key);
-  TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
-  TL_ASSIGN_OR_RETURN(const internal::Reply reply,
-                      link_->Call(*connection, request));
-  const v1::Value& value = reply.frame.get().value();
+  if (link.remote()) return internal::DescribeRemotely(link, request.get());
+  TL_ASSIGN_OR_RETURN(const auto connection, link.Connect());
+  TL_ASSIGN_OR_RETURN(internal::Reply reply, link.Call(*connection, request));
+  v1::Value& value = *reply.frame.mutable_get()->mutable_value();
   for (const v1::Tensor& tensor : value.tensors()) {
     if (tensor.has_block()) connection->wire().Release(tensor.block().id());
   }
   // Now: GPU blocks that a process still holds when it ends are quarantined.
   connection->wire().SendReleases();
+  return std::move(value);
+}
 
+}  // namespace
+
+absl::StatusOr<Description> Client::Describe(std::string_view key) {
+  TL_RETURN_IF_ERROR(internal::CheckKey(key));
+  TL_ASSIGN_OR_RETURN(const v1::Value value, Peek(*link_, key));
   Description description = {.ref = value.ref(),
                              .meta = value.meta(),
                              .is_bundle = value.bundle(),

@@ -7,6 +7,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_format.h"
 #include "client/publish.h"
+#include "client/remote/by_copy.h"
 #include "common/messages.h"
 #include "common/ref.h"
 #include "common/status.h"
@@ -133,6 +134,7 @@ absl::StatusOr<Value> Fetch(Link& link, std::string_view key,
   TL_RETURN_IF_ERROR(ReadSeconds("timeout", request.timeout()).status());
   request.set_take(take);
   request.set_for_writing(options.mode == Mode::kReadWrite);
+  if (link.remote()) return GetByCopy(link, request, options);
 
   TL_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                       link.Connect());

@@ -15,15 +15,22 @@ constexpr absl::Duration kGoodbyeGrace = absl::Seconds(1);
 
 }  // namespace
 
-Link::Link(Address address, ConnectOptions options)
-    : address_(std::move(address)),
-      options_(std::move(options)),
-      check_([this] {
+Link::Link(ConnectOptions options)
+    : options_(std::move(options)), check_([this] {
         TL_RETURN_IF_ERROR(CheckOpen());
         return options_.check_interrupt ? options_.check_interrupt()
                                         : absl::OkStatus();
-      }) {
-  origin_->address = address_.uri();
+      }) {}
+
+Link::Link(Address address, ConnectOptions options) : Link(std::move(options)) {
+  origin_->address = address.uri();
+  address_ = std::move(address);
+}
+
+Link::Link(DialPlan plan, ConnectOptions options) : Link(std::move(options)) {
+  origin_->address = plan.address;
+  remote_ =
+      std::make_unique<RemoteLink>(std::move(plan), options_.timeout, check_);
 }
 
 absl::Status Link::CheckOpen() const {
@@ -58,12 +65,16 @@ absl::StatusOr<std::shared_ptr<Connection>> Link::Connect() {
 }
 
 absl::StatusOr<std::shared_ptr<Connection>> Link::Redial() {
+  if (remote_ != nullptr) {
+    return absl::UnimplementedError(
+        "This call needs the daemon's Unix socket; it does not work over TCP.");
+  }
   const Instant deadline = Now() + options_.timeout;
   for (absl::Duration pause = absl::Milliseconds(1);;
        pause = std::min(2 * pause, absl::Milliseconds(50))) {
     TL_RETURN_IF_ERROR(check_());
     absl::StatusOr<std::shared_ptr<Connection>> connection =
-        Connection::Dial(address_);
+        Connection::Dial(*address_);
     absl::Status status = connection.status();
     if (connection.ok()) {
       status =
@@ -92,6 +103,10 @@ absl::StatusOr<Reply> Link::Call(Connection& connection,
 }
 
 absl::StatusOr<Reply> Link::Call(v1::ClientFrame& request) {
+  if (remote_ != nullptr) {
+    TL_ASSIGN_OR_RETURN(v1::DaemonFrame frame, remote_->Call(request));
+    return Reply{.frame = std::move(frame)};
+  }
   TL_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection, Connect());
   return Call(*connection, request);
 }
@@ -103,6 +118,7 @@ void Link::Close(bool wait) {
     closed_ = true;
     connection.swap(connection_);
   }
+  if (remote_ != nullptr) remote_->Close(wait);
   if (connection == nullptr || !connection->greeted()) return;
   v1::ClientFrame request;
   request.mutable_goodbye();

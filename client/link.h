@@ -4,9 +4,11 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "client/connection.h"
+#include "client/remote/remote_link.h"
 #include "client/tensor_state.h"
 #include "common/address.h"
 #include "tensorlend/client.h"
@@ -24,17 +26,19 @@ inline absl::Duration TimeToMove(double bytes) {
 class Link {
  public:
   Link(Address address, ConnectOptions options);
+  // To a daemon at "host:port".
+  Link(DialPlan plan, ConnectOptions options);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
 
   // Returns a connection that is ready for calls, waiting for the daemon if a
-  // new one is needed.
+  // new one is needed. Fails if the link is remote.
   absl::StatusOr<std::shared_ptr<Connection>> Connect();
 
   // Makes a call that the daemon may take up to `timeout` to answer.
   absl::StatusOr<Reply> Call(Connection& connection, v1::ClientFrame& request,
                              absl::Duration timeout = {});
-  // Connects first.
+  // Connects first. Works on a remote link too, if no memory is involved.
   absl::StatusOr<Reply> Call(v1::ClientFrame& request);
 
   // How long to wait for such a call before concluding that the daemon is
@@ -43,15 +47,21 @@ class Link {
 
   void Close(bool wait);
 
+  // Null unless the daemon is at "host:port".
+  RemoteLink* remote() const { return remote_.get(); }
+
   bool closed() const { return closed_; }
   const std::string& name() const { return options_.name; }
   const std::shared_ptr<Origin>& origin() const { return origin_; }
 
  private:
+  explicit Link(ConnectOptions options);
+
   absl::StatusOr<std::shared_ptr<Connection>> Redial();
   absl::Status CheckOpen() const;
 
-  Address address_;
+  std::optional<Address> address_;
+  std::unique_ptr<RemoteLink> remote_;
   ConnectOptions options_;
   std::function<absl::Status()> check_;
   std::shared_ptr<Origin> origin_ = std::make_shared<Origin>();

@@ -119,15 +119,7 @@ absl::Status CopyIn(Link& link, const std::shared_ptr<Connection>& connection,
 absl::StatusOr<std::vector<Item>> Describe(const Value& value,
                                            const PutOptions& options,
                                            v1::PutRequest& request) {
-  request.set_name(options.name);
-  request.set_meta(options.meta);
-  if (options.ttl.has_value()) {
-    request.set_ttl(absl::ToDoubleSeconds(*options.ttl));
-  }
-  request.set_scoped(options.scoped);
-  request.set_linger(absl::ToDoubleSeconds(options.linger));
-  request.set_writable(options.is_mutable);
-  request.set_timeout(absl::ToDoubleSeconds(options.timeout));
+  WritePutOptions(options, request);
 
   std::vector<Item> items;
   const auto add = [&](std::string_view name, const Tensor& tensor) {
@@ -207,6 +199,18 @@ absl::Status FlushReleases(
 }
 
 }  // namespace
+
+void WritePutOptions(const PutOptions& options, v1::PutRequest& request) {
+  request.set_name(options.name);
+  request.set_meta(options.meta);
+  if (options.ttl.has_value()) {
+    request.set_ttl(absl::ToDoubleSeconds(*options.ttl));
+  }
+  request.set_scoped(options.scoped);
+  request.set_linger(absl::ToDoubleSeconds(options.linger));
+  request.set_writable(options.is_mutable);
+  request.set_timeout(absl::ToDoubleSeconds(options.timeout));
+}
 
 absl::Status CheckVisible(Device device) {
   return device.type == DeviceType::kCuda ? GpuUuid(device.index).status()

@@ -12,6 +12,9 @@
 
 namespace tensorlend::internal {
 
+// Fills in all of `request` but its session and its tensors.
+void WritePutOptions(const PutOptions& options, v1::PutRequest& request);
+
 // Fails if `device` is a GPU that this process cannot use.
 absl::Status CheckVisible(Device device);
 

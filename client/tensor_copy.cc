@@ -1,4 +1,4 @@
-// CopyTo, of tensor_state.h.
+// GiveMemory and CopyTo, of tensor_state.h.
 #include <utility>
 
 #include "client/link.h"
@@ -10,7 +10,6 @@
 #include "common/status.h"
 
 namespace tensorlend::internal {
-namespace {
 
 // Device memory comes from the daemon's pool if there is a client to ask with:
 // that is quicker, and the copy can then be put without another.
@@ -38,8 +37,6 @@ absl::Status GiveMemory(TensorState& state) {
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 absl::StatusOr<Tensor> CopyTo(const Tensor& tensor, Device device) {
   const TensorState& source = TensorState::Of(tensor);

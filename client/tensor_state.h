@@ -58,6 +58,9 @@ struct TensorState {
   void CountCopy(uint64_t bytes) const;
 };
 
+// Gives `state` memory for its spec that nobody else can see.
+absl::Status GiveMemory(TensorState& state);
+
 // Returns a writable, row-major copy on `device` that nobody else can see.
 absl::StatusOr<Tensor> CopyTo(const Tensor& tensor, Device device);
 

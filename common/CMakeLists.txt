@@ -5,7 +5,7 @@ add_library(tensorlend_common STATIC
   cuda/backend.cc cuda/copy.cc cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc
   cuda/pinned_backend.cc
   files/errors.cc files/input_file.cc files/temp_folder.cc
-  host_port.cc secrets.cc
+  host_port.cc secrets.cc rpc/dial_plan.cc
   onnx/model_file.cc)
 target_include_directories(tensorlend_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
@@ -20,3 +20,9 @@ add_library(tensorlend_common_ort STATIC
   ort_dlpack.cc ort_view.cc onnx/run.cc onnx/scratch.cc onnx/session.cc onnx/signature.cc)
 target_link_libraries(tensorlend_common_ort PUBLIC tensorlend_common tensorlend::onnxruntime
   PRIVATE nlohmann_json::nlohmann_json)
+
+# Apart too, so that a local client does not load gRPC. It uses only headers of the rest.
+add_library(tensorlend_dial STATIC rpc/dial.cc)
+target_include_directories(tensorlend_dial PUBLIC
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}>")
+target_link_libraries(tensorlend_dial PUBLIC gRPC::grpc++ absl::statusor)

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS unit/*.cc cpp/*.cc)
 add_executable(tensorlend_tests ${sources})
 target_link_libraries(tensorlend_tests
-  PRIVATE tensorlend_server tensorlend::files tensorlend::ort GTest::gmock GTest::gtest_main)
+  PRIVATE tensorlend_server tensorlend::files tensorlend::ort tensorlend::remote GTest::gmock GTest::gtest_main)
 target_link_libraries(tensorlend_tests PRIVATE tensorlend_cli_views)
 add_dependencies(tensorlend_tests tensorlend_daemon)
 add_test(NAME tensorlend_tests COMMAND tensorlend_tests)

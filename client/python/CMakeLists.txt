@@ -4,7 +4,7 @@ set(package ${PROJECT_BINARY_DIR}/python/tensorlend)
 nanobind_add_module(tensorlend_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   NB_DOMAIN tensorlend
   bind_client.cc bind_files.cc bind_models.cc bind_tensor.cc buffers.cc capsules.cc
-  conversions.cc interpreter.cc module.cc write_fault.cc)
+  conversions.cc interpreter.cc load_grpc.cc module.cc write_fault.cc)
 set_target_properties(tensorlend_core PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_compile_definitions(tensorlend_core PRIVATE TENSORLEND_VERSION="${PROJECT_VERSION}")
@@ -13,16 +13,31 @@ target_link_libraries(tensorlend_core PRIVATE tensorlend_client tensorlend_files
 # Other extensions bring protobufs of their own: keep ours out of their way.
 target_link_options(tensorlend_core PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-get_target_property(protobuf_type protobuf::libprotobuf TYPE)
-if(protobuf_type STREQUAL "SHARED_LIBRARY")
-  # The copy finds its own dependencies through our RPATH, which a RUNPATH would not allow.
-  target_link_options(tensorlend_core PRIVATE
-    "LINKER:--disable-new-dtags,-rpath,$ORIGIN/lib")
-  add_custom_command(TARGET tensorlend_core POST_BUILD VERBATIM
-    COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/isolate_library.py
-      $<TARGET_FILE:protobuf::libprotobuf>
-      ${package}/lib/$<TARGET_SONAME_FILE_NAME:protobuf::libprotobuf>)
-endif()
+
+# What load_grpc.cc loads.
+add_library(tensorlend_grpc_module MODULE ../remote/grpc_rpc.cc)
+set_target_properties(tensorlend_grpc_module PROPERTIES
+  PREFIX "" OUTPUT_NAME _grpc LIBRARY_OUTPUT_DIRECTORY ${package})
+target_link_libraries(tensorlend_grpc_module PRIVATE tensorlend_dial)
+target_link_options(tensorlend_grpc_module PRIVATE
+  LINKER:--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/grpc_exports.map)
+add_dependencies(tensorlend_core tensorlend_grpc_module)
+
+# Makes `module` load private copies of the libraries that follow, if they are shared.
+function(tensorlend_isolate module)
+  # The copies find their own dependencies through our RPATH, which a RUNPATH would not allow.
+  target_link_options(${module} PRIVATE "LINKER:--disable-new-dtags,-rpath,$ORIGIN/lib")
+  foreach(library IN LISTS ARGN)
+    get_target_property(type ${library} TYPE)
+    if(type STREQUAL "SHARED_LIBRARY")
+      add_custom_command(TARGET ${module} POST_BUILD VERBATIM
+        COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/isolate_library.py
+          $<TARGET_FILE:${library}> ${package}/lib/$<TARGET_SONAME_FILE_NAME:${library}>)
+    endif()
+  endforeach()
+endfunction()
+tensorlend_isolate(tensorlend_core protobuf::libprotobuf)
+tensorlend_isolate(tensorlend_grpc_module gRPC::gpr gRPC::grpc gRPC::grpc++)
 
 file(MAKE_DIRECTORY ${package}/bin)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorlend

@@ -25,11 +25,22 @@ Mode ParseMode(nb::handle mode) {
                       internal::Quote(name))));
 }
 
-Client Connect(nb::handle address, nb::handle name, nb::handle timeout) {
-  const ConnectOptions options = {.address = Text("address", address),
-                                  .name = Text("client name", name),
-                                  .timeout = Seconds("timeout", timeout),
-                                  .check_interrupt = CheckSignals};
+Client Connect(nb::handle address, nb::handle name, nb::handle timeout,
+               nb::handle token, std::optional<bool> tls, nb::handle tls_ca,
+               nb::handle client_cert, nb::handle client_key,
+               nb::handle tls_server_name) {
+  const ConnectOptions options = {
+      .address = Text("address", address),
+      .name = Text("client name", name),
+      .timeout = Seconds("timeout", timeout),
+      .check_interrupt = CheckSignals,
+      .credentials = {
+          .token = Text("token", token),
+          .tls = tls,
+          .tls_ca = Text("tls_ca", tls_ca),
+          .client_cert = Text("client_cert", client_cert),
+          .client_key = Text("client_key", client_key),
+          .tls_server_name = Text("tls_server_name", tls_server_name)}};
   return CheckWithoutGil([&] { return Client::Connect(options); });
 }
 
@@ -111,7 +122,7 @@ nb::dict GetStats(Client& self) {
 void BindClient(nb::module_& module) {
   // Any object, None included: the functions above give the errors.
   const auto any = nb::arg().none();
-  module.def("connect", &Connect, any, any, any);
+  module.def("connect", &Connect, any, any, any, any, any, any, any, any, any);
   nb::class_<Client>(module, "Client")
       .def("put", &Put, any, any, any, any, any, any, any, any, any, any)
       .def("fetch", &Fetch, any, any, any, any, any, any)

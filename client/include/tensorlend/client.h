@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "tensorlend/bundle.h"
+#include "tensorlend/credentials.h"
 #include "tensorlend/description.h"
 #include "tensorlend/tensor.h"
 
@@ -22,7 +23,8 @@ class Link;
 }  // namespace internal
 
 struct ConnectOptions {
-  // "unix:///dir/name.sock". Defaults to $TENSORLEND_ADDRESS, or else the
+  // "unix:///dir/name.sock"; or "host:port", which copies every tensor and
+  // needs tensorlend::remote. Defaults to $TENSORLEND_ADDRESS, or else the
   // user's default socket.
   std::string address;
   // Shown in statistics and errors. Defaults to the program's name and pid.
@@ -32,6 +34,8 @@ struct ConnectOptions {
   // Called by a waiting thread after a signal, and every 100 ms. An error
   // cancels that thread's call, which returns it.
   std::function<absl::Status()> check_interrupt;
+  // For "host:port" only.
+  Credentials credentials;
 };
 
 struct PutOptions {
@@ -130,7 +134,8 @@ struct Stats {
   std::vector<OfChannel> channels;
 };
 
-// A connection to a daemon. Thread-safe, and usable on both sides of a fork().
+// A connection to a daemon. Thread-safe, and usable on both sides of a fork()
+// unless it is over TCP.
 //
 // Any call may fail with InvalidArgument, or with Unavailable if the daemon
 // dies or the client is closed. After the daemon dies, the next call

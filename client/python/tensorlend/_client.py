@@ -44,6 +44,8 @@ class Client:
 
     Times are in seconds, and None is for ever. Waits release the GIL and answer Ctrl-C. If the
     daemon dies, calls in progress raise ConnectionError and the next call reconnects.
+
+    A client of "host:port" copies every tensor, and is not usable after fork().
     """
 
     __module__ = "tensorlend"
@@ -53,10 +55,25 @@ class Client:
         address: str | os.PathLike[str] | None = None,
         name: str | None = None,
         timeout: float | None = 10,
+        *,
+        token: str | None = None,
+        tls: bool | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        client_cert: str | os.PathLike[str] | None = None,
+        client_key: str | os.PathLike[str] | None = None,
+        tls_server_name: str | None = None,
     ) -> None:
         if isinstance(address, os.PathLike):
             address = os.path.abspath(address)
-        self._native = _core.connect(address, name, timeout)
+        ca, cert, key = (
+            os.fspath(path) if isinstance(path, os.PathLike) else path
+            for path in (tls_ca, client_cert, client_key)
+        )
+        if not isinstance(tls, bool | None):
+            raise UnsupportedTypeError(f"tls must be a bool or None, not {type(tls).__name__}.")
+        self._native = _core.connect(
+            address, name, timeout, token, tls, ca, cert, key, tls_server_name
+        )
         self._copied_by_frameworks = 0
 
     @property
@@ -298,12 +315,37 @@ def connect(
     address: str | os.PathLike[str] | None = None,
     name: str | None = None,
     timeout: float | None = 10,
+    *,
+    token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+    client_cert: str | os.PathLike[str] | None = None,
+    client_key: str | os.PathLike[str] | None = None,
+    tls_server_name: str | None = None,
 ) -> Client:
     """Connects to a daemon, waiting up to `timeout` seconds for it to be there.
 
     Args:
-        address: "unix:///dir/name.sock". By default $TENSORLEND_ADDRESS, or else this user's
-            default socket.
+        address: "unix:///dir/name.sock", or "host:port" to copy tensors over TCP. By default
+            $TENSORLEND_ADDRESS, or else this user's default socket.
         name: What statistics and out-of-memory errors call this client.
+        token: For "host:port", as are the rest. By default from $TENSORLEND_TOKEN_FILE or
+            $TENSORLEND_TOKEN. Each of the rest defaults to its own variable, such as
+            $TENSORLEND_TLS_CA.
+        tls: By default on, unless the host is loopback and none of the next four is set.
+        tls_ca: A PEM file of the authorities to trust. By default, the system's.
+        client_cert: A PEM file, for a daemon that requires client certificates.
+        client_key: Its key.
+        tls_server_name: The name that the daemon's certificate must have, if not the host's.
     """
-    return Client(address, name, timeout)
+    return Client(
+        address,
+        name,
+        timeout,
+        token=token,
+        tls=tls,
+        tls_ca=tls_ca,
+        client_cert=client_cert,
+        client_key=client_key,
+        tls_server_name=tls_server_name,
+    )

@@ -84,7 +84,18 @@ class Client:
     def stats(self) -> dict[str, Any]: ...
     def close(self) -> None: ...
 
-def connect(address: str | None, name: str | None, timeout: float | None, /) -> Client: ...
+def connect(
+    address: str | None,
+    name: str | None,
+    timeout: float | None,
+    token: str | None,
+    tls: bool | None,
+    tls_ca: str | None,
+    client_cert: str | None,
+    client_key: str | None,
+    tls_server_name: str | None,
+    /,
+) -> Client: ...
 def put_file(
     client: Client,
     path: bytes,

@@ -36,7 +36,7 @@ class DisconnectedError(Error, ConnectionError):
 
 
 class AccessDeniedError(Error, PermissionError):
-    """The socket is another user's, or the value is not mutable."""
+    """The socket is another user's, credentials are refused, or the value is not mutable."""
 
 
 class ExportError(Error, BufferError):

@@ -1,0 +1,218 @@
+#include "client/remote/by_copy.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "client/publish.h"
+#include "client/remote/remote_link.h"
+#include "client/remote/transfer.h"
+#include "common/messages.h"
+#include "common/status.h"
+
+namespace tensorlend::internal {
+namespace {
+
+// Pids repeat from one host or container to the next.
+std::string DefaultRemoteName() {
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size() - 1);
+  return absl::StrCat(DefaultClientName(), "@", absl::CHexEscape(host.data()));
+}
+
+// A transfer that never has to wait must still answer Ctrl-C.
+absl::Status CheckInterrupt(Link& link) {
+  return (*link.PatienceFor().check)();
+}
+
+absl::Status CheckOwnDevice(std::optional<Device> device) {
+  if (!device.has_value() || *device == Device{}) return absl::OkStatus();
+  if (device->type == DeviceType::kCuda) return CheckVisible(*device);
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "A client over TCP has memory on the CPU and on its GPUs, not on %v.",
+      *device));
+}
+
+bool FitsInline(const Outgoing& bytes, const v1::PutRequest& put) {
+  return bytes.remaining() + put.ByteSizeLong() <= kPieceBytes;
+}
+
+absl::StatusOr<std::string> Upload(Link& link, RemoteConnection& connection,
+                                   v1::PutRequest put, Outgoing& bytes) {
+  RemoteStream stream = connection.Start("Upload");
+  v1::UploadRequest message;
+  *message.mutable_put() = std::move(put);
+  while (true) {
+    const bool last = bytes.remaining() == 0;
+    TL_ASSIGN_OR_RETURN(const bool open, stream.Write(message, last));
+    if (last || !open) break;
+    TL_RETURN_IF_ERROR(CheckInterrupt(link));
+    message.clear_put();
+    TL_RETURN_IF_ERROR(bytes.Read(kPieceBytes, *message.mutable_data()));
+  }
+  v1::UploadResponse response;
+  TL_RETURN_IF_ERROR(stream.Expect(response));
+  TL_RETURN_IF_ERROR(stream.Finish());
+  return response.ref();
+}
+
+// Returns the stream, after reading its first message into `value`.
+absl::StatusOr<RemoteStream> StartDownload(RemoteConnection& connection,
+                                           const v1::GetRequest& get,
+                                           v1::Value& value) {
+  v1::DownloadRequest request;
+  *request.mutable_get() = get;
+  TL_ASSIGN_OR_RETURN(RemoteStream stream,
+                      connection.Start("Download", request));
+  v1::DownloadResponse first;
+  TL_RETURN_IF_ERROR(stream.Expect(first));
+  value = std::move(*first.mutable_value());
+  return stream;
+}
+
+absl::StatusOr<Value> Receive(Link& link, RemoteStream& stream,
+                              const v1::Value& value,
+                              const GetOptions& options) {
+  TL_ASSIGN_OR_RETURN(Incoming incoming,
+                      Incoming::For(value, options, link.origin()));
+  v1::DownloadResponse message;
+  while (incoming.remaining() > 0) {
+    // Not near the end, when the daemon may already count a take as done.
+    if (incoming.remaining() > 16 * kPieceBytes) {
+      TL_RETURN_IF_ERROR(CheckInterrupt(link));
+    }
+    TL_RETURN_IF_ERROR(stream.Expect(message));
+    TL_RETURN_IF_ERROR(incoming.Write(message.data()));
+  }
+  TL_RETURN_IF_ERROR(stream.Finish());
+  return incoming.value();
+}
+
+// For a value that would otherwise last as long as the session.
+void Discard(RemoteConnection& connection, const std::string& ref) {
+  v1::DeleteRequest request;
+  request.set_key(ref);
+  v1::DeleteResponse response;
+  if (!ref.empty()) connection.Call("Delete", request, response).IgnoreError();
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Link>> ConnectRemotely(ConnectOptions options) {
+  TL_ASSIGN_OR_RETURN(const HostPort address, HostPort::Parse(options.address));
+  TL_ASSIGN_OR_RETURN(const Credentials credentials,
+                      WithEnvironment(options.credentials));
+  TL_ASSIGN_OR_RETURN(DialPlan plan, DialPlan::Make(address, credentials));
+  plan.client_name = options.name.empty() ? DefaultRemoteName() : options.name;
+  // The origin is not told of the link, so copies get this process's memory.
+  auto link = std::make_shared<Link>(std::move(plan), std::move(options));
+  TL_RETURN_IF_ERROR(link->remote()->Connect().status());
+  return link;
+}
+
+absl::StatusOr<Tensor> EmptyForCopy(Link& link, TensorState state) {
+  TL_RETURN_IF_ERROR(CheckInterrupt(link));
+  if (state.view.spec.nbytes > 0) {
+    TL_RETURN_IF_ERROR(CheckOwnDevice(state.view.spec.device));
+    TL_RETURN_IF_ERROR(GiveMemory(state));
+  }
+  return TensorState::Wrap(std::move(state));
+}
+
+absl::StatusOr<std::string> PutByCopy(Link& link, const Value& value,
+                                      const PutOptions& options) {
+  v1::PutRequest put;
+  WritePutOptions(options, put);
+  Outgoing bytes(value, options, put);
+  const absl::Cleanup count = [&] {
+    link.origin()->copied_bytes += bytes.copied_bytes();
+  };
+  TL_RETURN_IF_ERROR(CheckPut(put));
+  TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
+  put.set_session(connection->session());
+  if (!FitsInline(bytes, put)) {
+    return Upload(link, *connection, std::move(put), bytes);
+  }
+  TL_RETURN_IF_ERROR(bytes.Inline(put));
+  v1::PutResponse response;
+  TL_RETURN_IF_ERROR(connection->Call("Put", put, response));
+  return response.ref();
+}
+
+absl::StatusOr<Value> GetByCopy(Link& link, const v1::GetRequest& request,
+                                const GetOptions& options) {
+  if (options.mode == Mode::kReadWrite) {
+    return absl::InvalidArgumentError(
+        R"(A client over TCP gets copies, so it cannot write to a value with )"
+        R"(mode "r+". Get it with mode "c", and put it again.)");
+  }
+  TL_RETURN_IF_ERROR(CheckOwnDevice(options.device));
+  TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
+  // Whatever the size: that is not known yet, and this is one round trip too.
+  v1::Value value;
+  TL_ASSIGN_OR_RETURN(RemoteStream stream,
+                      StartDownload(*connection, request, value));
+  return Receive(link, stream, value, options);
+}
+
+absl::StatusOr<v1::Value> DescribeRemotely(Link& link,
+                                           const v1::GetRequest& request) {
+  TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
+  v1::Value value;
+  TL_RETURN_IF_ERROR(StartDownload(*connection, request, value).status());
+  return value;
+}
+
+absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
+                                const Value& inputs,
+                                const RunOptions& options) {
+  TL_RETURN_IF_ERROR(CheckOwnDevice(options.device));
+  if (options.device.has_value()) {
+    WriteRemoteDevice(*options.device, *request.mutable_device());
+  }
+  v1::PutRequest put;
+  Outgoing bytes(inputs, {}, put);
+  TL_RETURN_IF_ERROR(CheckPut(put));
+  TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
+  std::string unfetched;
+  const absl::Cleanup tidy = [&] {
+    link.origin()->copied_bytes += bytes.copied_bytes();
+    Discard(*connection, request.inputs_key());
+    Discard(*connection, unfetched);
+  };
+  if (FitsInline(bytes, put)) {
+    TL_RETURN_IF_ERROR(bytes.Inline(put));
+    request.mutable_inputs()->Swap(put.mutable_tensors());
+  } else {
+    put.set_session(connection->session());
+    put.set_scoped(true);
+    TL_ASSIGN_OR_RETURN(*request.mutable_inputs_key(),
+                        Upload(link, *connection, std::move(put), bytes));
+  }
+  // The outputs may be of any size, so they are fetched as a value.
+  request.set_session(connection->session());
+  request.set_publish(true);
+  v1::RunResponse response;
+  TL_RETURN_IF_ERROR(connection->Call("Run", request, response));
+  link.origin()->copied_bytes += response.copied_bytes();
+  unfetched = response.outputs().ref();
+
+  v1::GetRequest get;
+  get.set_key(unfetched);
+  get.set_take(true);
+  v1::Value value;
+  TL_ASSIGN_OR_RETURN(RemoteStream stream,
+                      StartDownload(*connection, get, value));
+  value.clear_ref();
+  TL_ASSIGN_OR_RETURN(Value outputs,
+                      Receive(link, stream, value, {.device = options.device}));
+  unfetched.clear();
+  return outputs;
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,37 @@
+// The calls that move tensors, for a link to a daemon at "host:port".
+#ifndef TENSORLEND_CLIENT_REMOTE_BY_COPY_H_
+#define TENSORLEND_CLIENT_REMOTE_BY_COPY_H_
+
+#include <string>
+
+#include "client/link.h"
+#include "tensorlend/client.h"
+#include "tensorlend/v1/store.pb.h"
+
+namespace tensorlend::internal {
+
+// Makes the link for `options.address`, and connects.
+absl::StatusOr<std::shared_ptr<Link>> ConnectRemotely(ConnectOptions options);
+
+// Client::Empty: a buffer in this process's own memory.
+absl::StatusOr<Tensor> EmptyForCopy(Link& link, TensorState state);
+
+// Client::Put.
+absl::StatusOr<std::string> PutByCopy(Link& link, const Value& value,
+                                      const PutOptions& options);
+
+// Client::Get and Client::Take.
+absl::StatusOr<Value> GetByCopy(Link& link, const v1::GetRequest& request,
+                                const GetOptions& options);
+
+// Returns a value's description, with no bytes.
+absl::StatusOr<v1::Value> DescribeRemotely(Link& link,
+                                           const v1::GetRequest& request);
+
+// Client::Run. `request` lacks its inputs and its device.
+absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
+                                const Value& inputs, const RunOptions& options);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_REMOTE_BY_COPY_H_

@@ -1,0 +1,199 @@
+// rpc.h, with gRPC.
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "client/remote/rpc.h"
+#include "common/rpc/dial.h"
+#include "common/status.h"
+#include "grpc/grpc.h"
+#include "grpcpp/generic/generic_stub.h"
+
+namespace tensorlend::internal {
+namespace {
+
+grpc::ByteBuffer Adopt(std::string bytes) {
+  auto* owned = new std::string(std::move(bytes));
+  const grpc::Slice slice(
+      owned->data(), owned->size(),
+      [](void* text) { delete static_cast<std::string*>(text); }, owned);
+  return {&slice, 1};
+}
+
+// Keeps itself alive until gRPC is done with it. One read is always under way
+// or waiting to be collected, and a hold lasts until the reads end, so a write
+// that starts before then is in time.
+class Reactor final
+    : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+ public:
+  static std::shared_ptr<Reactor> Start(std::shared_ptr<grpc::Channel> channel,
+                                        const DialPlan& plan,
+                                        const std::string& path) {
+    auto self = std::make_shared<Reactor>();
+    self->self_ = self;
+    Introduce(plan, self->context_);
+    grpc::GenericStub(std::move(channel))
+        .PrepareBidiStreamingCall(&self->context_, path, {}, self.get());
+    self->AddHold();
+    self->StartRead(&self->incoming_);
+    self->StartCall();
+    return self;
+  }
+
+  absl::StatusOr<bool> Write(std::string message, bool last,
+                             RpcCall::Poll poll) {
+    Lock lock(mutex_);
+    TL_RETURN_IF_ERROR(Await(lock, poll, [this] { return !writing_; }));
+    if (reads_ended_ || writes_ended_) return false;
+    writing_ = true;
+    writes_ended_ = last;
+    outgoing_ = Adopt(std::move(message));
+    grpc::WriteOptions options;
+    if (last) options.set_last_message();
+    StartWrite(&outgoing_, options);
+    return true;
+  }
+
+  absl::StatusOr<bool> Read(std::string& message, RpcCall::Poll poll) {
+    Lock lock(mutex_);
+    TL_RETURN_IF_ERROR(
+        Await(lock, poll, [this] { return arrived_ || result_.has_value(); }));
+    if (!std::exchange(arrived_, false)) return false;
+    std::vector<grpc::Slice> slices;
+    std::ignore = incoming_.Dump(&slices);  // Fails only if there are no bytes.
+    message.clear();
+    message.reserve(incoming_.Length());
+    StartRead(&incoming_);
+    lock.unlock();
+    for (const grpc::Slice& slice : slices) {
+      message.append(reinterpret_cast<const char*>(slice.begin()),
+                     slice.size());
+    }
+    return true;
+  }
+
+  std::optional<absl::Status> result() {
+    const Lock lock(mutex_);
+    return result_;
+  }
+
+  void Cancel() {
+    context_.TryCancel();
+    Lock lock(mutex_);
+    cancelled_ = true;
+    if (std::exchange(arrived_, false)) EndReads(lock);
+  }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  template <typename Ready>
+  absl::Status Await(Lock& lock, RpcCall::Poll poll, const Ready& ready) {
+    while (!changed_.wait_for(lock, std::chrono::milliseconds(100), ready)) {
+      lock.unlock();
+      const absl::Status status = poll();
+      lock.lock();
+      TL_RETURN_IF_ERROR(status);
+    }
+    return absl::OkStatus();
+  }
+
+  void EndReads(Lock& lock) {
+    reads_ended_ = true;
+    lock.unlock();
+    RemoveHold();
+  }
+
+  void OnReadDone(bool ok) override {
+    Lock lock(mutex_);
+    if (!ok || cancelled_) return EndReads(lock);
+    arrived_ = true;
+    changed_.notify_all();
+  }
+
+  void OnWriteDone(bool ok) override {
+    const Lock lock(mutex_);
+    writing_ = false;
+    writes_ended_ |= !ok;
+    changed_.notify_all();
+  }
+
+  void OnDone(const grpc::Status& status) override {
+    const std::shared_ptr<Reactor> self = std::move(self_);
+    const Lock lock(mutex_);
+    result_.emplace(static_cast<absl::StatusCode>(status.error_code()),
+                    status.error_message());
+    changed_.notify_all();
+  }
+
+  std::shared_ptr<Reactor> self_;
+  grpc::ClientContext context_;
+  grpc::ByteBuffer incoming_;
+  grpc::ByteBuffer outgoing_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool arrived_ = false;
+  bool writing_ = false;
+  bool reads_ended_ = false;
+  bool writes_ended_ = false;
+  bool cancelled_ = false;
+  std::optional<absl::Status> result_;
+};
+
+class Call final : public RpcCall {
+ public:
+  explicit Call(std::shared_ptr<Reactor> reactor)
+      : reactor_(std::move(reactor)) {}
+  ~Call() override {
+    if (!reactor_->result().has_value()) reactor_->Cancel();
+  }
+
+  absl::StatusOr<bool> Write(std::string message, bool last,
+                             Poll poll) override {
+    return reactor_->Write(std::move(message), last, poll);
+  }
+  absl::StatusOr<bool> Read(std::string& message, Poll poll) override {
+    return reactor_->Read(message, poll);
+  }
+  bool ended() override { return reactor_->result().has_value(); }
+  absl::Status result() override {
+    return reactor_->result().value_or(absl::OkStatus());
+  }
+  void Cancel() override { reactor_->Cancel(); }
+
+ private:
+  std::shared_ptr<Reactor> reactor_;
+};
+
+class Channel final : public RpcChannel {
+ public:
+  explicit Channel(const DialPlan& plan) : plan_(plan), channel_(Dial(plan)) {}
+
+  std::unique_ptr<RpcCall> Start(std::string_view method) override {
+    return std::make_unique<Call>(
+        Reactor::Start(channel_, plan_,
+                       absl::StrCat("/tensorlend.v1.TensorService/", method)));
+  }
+
+ private:
+  DialPlan plan_;
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+}  // namespace
+
+[[gnu::visibility("default")]] void TensorlendDial(
+    const DialPlan& plan,
+    absl::StatusOr<std::unique_ptr<RpcChannel>>& channel) {
+  // For good: gRPC shuts down on a thread of its own, which would race with the
+  // process's exit.
+  static std::once_flag started;
+  std::call_once(started, grpc_init);
+  channel = std::make_unique<Channel>(plan);
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,138 @@
+#include "client/remote/remote_connection.h"
+
+#include "absl/strings/str_format.h"
+#include "common/clock.h"
+#include "common/fork_generation.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "tensorlend/v1/store.pb.h"
+
+namespace tensorlend::internal {
+
+// NOLINTNEXTLINE(readability-redundant-declaration): null unless it is linked.
+extern "C" [[gnu::weak]] void TensorlendDial(
+    const DialPlan& plan, absl::StatusOr<std::unique_ptr<RpcChannel>>& channel);
+
+namespace {
+
+absl::Status NotADaemon(std::string_view address) {
+  return absl::UnavailableError(absl::StrFormat(
+      "%s does not answer as a tensorlend daemon does.", address));
+}
+
+}  // namespace
+
+absl::Status CheckNotForked() {
+  static const int first_used_in = ForkGeneration();
+  if (first_used_in == ForkGeneration()) return absl::OkStatus();
+  return absl::UnavailableError(
+      "This process was forked after its parent had connected over TCP, and "
+      "gRPC does not survive fork(). Connect only after forking, or start "
+      "processes with \"spawn\".");
+}
+
+absl::Status RemoteStream::Result() const {
+  const absl::Status result = call_->result();
+  const std::string message = Printable(result.message());
+  // A daemon that stops cancels the calls that are left.
+  if (IsUnavailable(result) || IsCancelled(result)) {
+    return absl::UnavailableError(absl::StrFormat(
+        "Cannot reach the daemon at %s (%s).", address_, message));
+  }
+  return {IsUnauthenticated(result) ? absl::StatusCode::kPermissionDenied
+                                    : result.code(),
+          message};
+}
+
+absl::StatusOr<bool> RemoteStream::Write(
+    const google::protobuf::Message& message, bool last) {
+  return call_->Write(message.SerializeAsString(), last, check_);
+}
+
+absl::StatusOr<bool> RemoteStream::Read(google::protobuf::Message& message) {
+  std::string bytes;
+  TL_ASSIGN_OR_RETURN(const bool read, call_->Read(bytes, check_));
+  if (!read) TL_RETURN_IF_ERROR(Result());
+  if (read && !message.ParseFromString(bytes)) return NotADaemon(address_);
+  return read;
+}
+
+absl::Status RemoteStream::Expect(google::protobuf::Message& message) {
+  TL_ASSIGN_OR_RETURN(const bool read, Read(message));
+  return read ? absl::OkStatus() : NotADaemon(address_);
+}
+
+absl::Status RemoteStream::Finish() {
+  std::string bytes;
+  TL_ASSIGN_OR_RETURN(const bool read, call_->Read(bytes, check_));
+  return read ? NotADaemon(address_) : Result();
+}
+
+absl::StatusOr<std::shared_ptr<RemoteConnection>> RemoteConnection::Open(
+    const DialPlan& plan, std::function<absl::Status()> check,
+    std::function<absl::Status()> patience) {
+  if (&TensorlendDial == nullptr) {
+    return absl::UnimplementedError(absl::StrFormat(
+        "%s is a TCP address, and this program is not linked with "
+        "tensorlend::remote.",
+        plan.address));
+  }
+  absl::StatusOr<std::unique_ptr<RpcChannel>> channel;
+  TensorlendDial(plan, channel);
+  const std::shared_ptr<RemoteConnection> self(
+      new RemoteConnection, [](RemoteConnection* connection) {
+        if (CheckNotForked().ok()) delete connection;
+      });
+  TL_ASSIGN_OR_RETURN(self->channel_, std::move(channel));
+  self->address_ = plan.address;
+  self->check_ = std::move(patience);
+  TL_ASSIGN_OR_RETURN(self->session_stream_,
+                      self->Start("OpenSession", v1::OpenSessionRequest()));
+  v1::OpenSessionResponse opened;
+  TL_RETURN_IF_ERROR(self->session_stream_->Expect(opened));
+  self->session_ = opened.session();
+  self->check_ = std::move(check);
+  return self;
+}
+
+RemoteStream RemoteConnection::Start(std::string_view method) {
+  return {channel_->Start(method), address_, check_};
+}
+
+absl::StatusOr<RemoteStream> RemoteConnection::Start(
+    std::string_view method, const google::protobuf::Message& request) {
+  RemoteStream stream = Start(method);
+  TL_RETURN_IF_ERROR(stream.Write(request, /*last=*/true).status());
+  return stream;
+}
+
+absl::Status RemoteConnection::Call(std::string_view method,
+                                    const google::protobuf::Message& request,
+                                    google::protobuf::Message& response) {
+  TL_ASSIGN_OR_RETURN(RemoteStream stream, Start(method, request));
+  TL_RETURN_IF_ERROR(stream.Expect(response));
+  return stream.Finish();
+}
+
+void RemoteConnection::Close(bool wait) {
+  const bool was_alive = alive();
+  session_stream_->call().Cancel();
+  // A cancellation has no answer, so ask until the session is unknown.
+  const Instant deadline = Now() + absl::Seconds(1);
+  const auto in_time = [deadline] {
+    return Now() < deadline ? absl::OkStatus()
+                            : absl::DeadlineExceededError("");
+  };
+  v1::ReleaseRequest nothing;
+  nothing.set_session(session_);
+  v1::ReleaseResponse known;
+  while (wait && was_alive && in_time().ok()) {
+    RemoteStream stream(channel_->Start("Release"), address_, in_time);
+    if (!stream.Write(nothing, /*last=*/true).ok() ||
+        !stream.Expect(known).ok()) {
+      return;
+    }
+  }
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,57 @@
+// All that the client needs of gRPC: calls of any kind, as streams of bytes.
+//
+// The implementation is a library apart, which knows nothing of Protobuf, so
+// that a local client neither links gRPC nor loads it.
+#ifndef TENSORLEND_CLIENT_REMOTE_RPC_H_
+#define TENSORLEND_CLIENT_REMOTE_RPC_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/rpc/dial_plan.h"
+
+namespace tensorlend::internal {
+
+// One call. One thread may write while another reads. Destroying it cancels the
+// call, without waiting.
+class RpcCall {
+ public:
+  // Called every 100 ms of a wait. An error ends the wait, but not the call.
+  using Poll = absl::FunctionRef<absl::Status()>;
+
+  virtual ~RpcCall() = default;
+
+  // Waits for the previous message to leave, and queues this one. With `last`,
+  // no other follows. Returns false if the call has ended; Read says why.
+  virtual absl::StatusOr<bool> Write(std::string message, bool last,
+                                     Poll poll) = 0;
+
+  // Returns false if the call has ended; result() then says how.
+  virtual absl::StatusOr<bool> Read(std::string& message, Poll poll) = 0;
+
+  // The end is noticed only once every message has been read.
+  virtual bool ended() = 0;
+  virtual absl::Status result() = 0;
+
+  virtual void Cancel() = 0;
+};
+
+// One connection. Thread-safe. Its calls may outlive it.
+class RpcChannel {
+ public:
+  virtual ~RpcChannel() = default;
+
+  // `method` is one of TensorService's, such as "Put".
+  virtual std::unique_ptr<RpcCall> Start(std::string_view method) = 0;
+};
+
+// Defined by tensorlend::remote. The Python extension's own loads that library.
+extern "C" void TensorlendDial(
+    const DialPlan& plan, absl::StatusOr<std::unique_ptr<RpcChannel>>& channel);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_REMOTE_RPC_H_

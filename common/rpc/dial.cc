@@ -1,0 +1,42 @@
+#include "common/rpc/dial.h"
+
+#include "common/bounds.h"
+#include "common/rpc/keepalive.h"
+#include "common/secrets.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+
+namespace tensorlend::internal {
+
+std::shared_ptr<grpc::Channel> Dial(const DialPlan& plan) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxFrameBytes);
+  // Or it would share another channel's connection, and its backing off.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  for (const auto& [name, value] : kKeepaliveArguments) {
+    arguments.SetInt(name, value);
+  }
+  if (!plan.server_name.empty()) {
+    arguments.SetSslTargetNameOverride(plan.server_name);
+  }
+  // With a scheme, so that a host called "xds" or "unix" is only a host.
+  return grpc::CreateCustomChannel(
+      "dns:///" + plan.address,
+      plan.tls ? grpc::SslCredentials({.pem_root_certs = plan.ca_pem,
+                                       .pem_private_key = plan.key_pem,
+                                       .pem_cert_chain = plan.cert_pem})
+               : grpc::InsecureChannelCredentials(),
+      arguments);
+}
+
+void Introduce(const DialPlan& plan, grpc::ClientContext& call) {
+  if (!plan.token.empty()) {
+    call.AddMetadata(kTokenHeader, "Bearer " + plan.token);
+  }
+  call.AddMetadata(kClientNameHeader, plan.client_name);
+}
+
+}  // namespace tensorlend::internal
