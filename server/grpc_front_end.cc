@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/grpc_reactors.h"
+#include "server/grpc_take.h"
 #include "tensorlend/v1/service.grpc.pb.h"
 
 namespace tensorlend::internal {
@@ -87,6 +88,11 @@ class Service final : public v1::TensorService::CallbackService {
   grpc::ServerWriteReactor<v1::DownloadResponse>* Download(
       Context* context, const v1::DownloadRequest* request) override {
     return new DownloadReactor(With(context), *request);
+  }
+
+  grpc::ServerBidiReactor<v1::TakeRequest, v1::TakeResponse>* Take(
+      Context* context) override {
+    return new TakeReactor(With(context));
   }
 
   grpc::ServerUnaryReactor* Release(

@@ -89,7 +89,7 @@ class TokenGate {
     LOG_EVERY_N_SEC(WARNING, 10)
         << "Refused a TCP client " << (name.empty() ? "" : Quote(name) + " ")
         << "with " << (token == nullptr ? "no" : "a wrong") << " token ("
-        << COUNTER + 1 << " so far).";
+        << COUNTER << " so far).";
     done(call, nullptr, 0, nullptr, 0, GRPC_STATUS_UNAUTHENTICATED, problem);
   }
 

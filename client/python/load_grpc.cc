@@ -1,8 +1,10 @@
 // Loads gRPC when a client first connects to "host:port".
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <filesystem>
 
+#include "absl/log/globals.h"
 #include "absl/strings/str_cat.h"
 #include "client/remote/rpc.h"
 
@@ -10,6 +12,10 @@ namespace tensorlend::internal {
 
 void TensorlendDial(const DialPlan& plan,
                     absl::StatusOr<std::unique_ptr<RpcChannel>>& channel) {
+  // gRPC would print each failed handshake, which the exception explains.
+  if (std::getenv("GRPC_VERBOSITY") == nullptr) {
+    absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
+  }
   Dl_info extension = {};
   dladdr(reinterpret_cast<void*>(&TensorlendDial), &extension);
   const std::filesystem::path path =

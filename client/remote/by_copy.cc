@@ -61,36 +61,55 @@ absl::StatusOr<std::string> Upload(Link& link, RemoteConnection& connection,
   return response.ref();
 }
 
-// Returns the stream, after reading its first message into `value`.
-absl::StatusOr<RemoteStream> StartDownload(RemoteConnection& connection,
-                                           const v1::GetRequest& get,
-                                           v1::Value& value) {
-  v1::DownloadRequest request;
-  *request.mutable_get() = get;
-  TL_ASSIGN_OR_RETURN(RemoteStream stream,
-                      connection.Start("Download", request));
-  v1::DownloadResponse first;
-  TL_RETURN_IF_ERROR(stream.Expect(first));
-  value = std::move(*first.mutable_value());
-  return stream;
-}
-
+// Reads the whole of a value, from a stream of DownloadResponse or the like.
+template <typename Response>
 absl::StatusOr<Value> Receive(Link& link, RemoteStream& stream,
-                              const v1::Value& value,
                               const GetOptions& options) {
+  Response message;
+  TL_RETURN_IF_ERROR(stream.Expect(message));
   TL_ASSIGN_OR_RETURN(Incoming incoming,
-                      Incoming::For(value, options, link.origin()));
-  v1::DownloadResponse message;
+                      Incoming::For(message.value(), options, link.origin()));
   while (incoming.remaining() > 0) {
-    // Not near the end, when the daemon may already count a take as done.
-    if (incoming.remaining() > 16 * kPieceBytes) {
-      TL_RETURN_IF_ERROR(CheckInterrupt(link));
-    }
     TL_RETURN_IF_ERROR(stream.Expect(message));
     TL_RETURN_IF_ERROR(incoming.Write(message.data()));
+    TL_RETURN_IF_ERROR(CheckInterrupt(link));
   }
-  TL_RETURN_IF_ERROR(stream.Finish());
   return incoming.value();
+}
+
+absl::StatusOr<RemoteStream> StartDownload(RemoteConnection& connection,
+                                           const v1::GetRequest& get) {
+  v1::DownloadRequest request;
+  *request.mutable_get() = get;
+  return connection.Start("Download", request);
+}
+
+// Whatever the size: that is not known yet, and this is one round trip too.
+absl::StatusOr<Value> Download(Link& link, RemoteConnection& connection,
+                               const v1::GetRequest& get,
+                               const GetOptions& options) {
+  TL_ASSIGN_OR_RETURN(RemoteStream stream, StartDownload(connection, get));
+  TL_ASSIGN_OR_RETURN(Value value,
+                      Receive<v1::DownloadResponse>(link, stream, options));
+  TL_RETURN_IF_ERROR(stream.Finish());
+  return value;
+}
+
+absl::StatusOr<Value> Take(Link& link, RemoteConnection& connection,
+                           const v1::GetRequest& get,
+                           const GetOptions& options) {
+  RemoteStream stream = connection.Start("Take");
+  v1::TakeRequest request;
+  *request.mutable_get() = get;
+  TL_RETURN_IF_ERROR(stream.Write(request, /*last=*/false).status());
+  TL_ASSIGN_OR_RETURN(Value value,
+                      Receive<v1::TakeResponse>(link, stream, options));
+  request.set_confirm(true);
+  TL_ASSIGN_OR_RETURN(const bool sent, stream.Write(request, /*last=*/true));
+  // If the link fails now the daemon may have heard, so the value is kept.
+  const absl::Status ended = stream.Finish();
+  if (!sent || !IsUnavailable(ended)) TL_RETURN_IF_ERROR(ended);
+  return value;
 }
 
 // For a value that would otherwise last as long as the session.
@@ -153,19 +172,17 @@ absl::StatusOr<Value> GetByCopy(Link& link, const v1::GetRequest& request,
   }
   TL_RETURN_IF_ERROR(CheckOwnDevice(options.device));
   TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
-  // Whatever the size: that is not known yet, and this is one round trip too.
-  v1::Value value;
-  TL_ASSIGN_OR_RETURN(RemoteStream stream,
-                      StartDownload(*connection, request, value));
-  return Receive(link, stream, value, options);
+  return request.take() ? Take(link, *connection, request, options)
+                        : Download(link, *connection, request, options);
 }
 
 absl::StatusOr<v1::Value> DescribeRemotely(Link& link,
                                            const v1::GetRequest& request) {
   TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
-  v1::Value value;
-  TL_RETURN_IF_ERROR(StartDownload(*connection, request, value).status());
-  return value;
+  TL_ASSIGN_OR_RETURN(RemoteStream stream, StartDownload(*connection, request));
+  v1::DownloadResponse first;
+  TL_RETURN_IF_ERROR(stream.Expect(first));
+  return first.value();
 }
 
 absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
@@ -205,14 +222,13 @@ absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
   v1::GetRequest get;
   get.set_key(unfetched);
   get.set_take(true);
-  v1::Value value;
-  TL_ASSIGN_OR_RETURN(RemoteStream stream,
-                      StartDownload(*connection, get, value));
-  value.clear_ref();
-  TL_ASSIGN_OR_RETURN(Value outputs,
-                      Receive(link, stream, value, {.device = options.device}));
+  TL_ASSIGN_OR_RETURN(
+      const Value outputs,
+      Download(link, *connection, get, {.device = options.device}));
   unfetched.clear();
-  return outputs;
+  const auto* bundle = std::get_if<Bundle>(&outputs);
+  if (bundle == nullptr) return outputs;
+  return Bundle({bundle->begin(), bundle->end()}, /*ref=*/"", bundle->meta());
 }
 
 }  // namespace tensorlend::internal

@@ -21,7 +21,8 @@ bool Mentions(const absl::Status& status, std::string_view text) {
 }
 
 bool IsUntrusted(const absl::Status& status) {
-  return Mentions(status, "CERTIFICATE_VERIFY_FAILED") ||
+  return Mentions(status, "certificate verify failed") ||
+         Mentions(status, "CERTIFICATE_VERIFY_FAILED") ||
          Mentions(status, "is not in peer certificate");
 }
 
@@ -31,11 +32,8 @@ std::string_view Advice(const absl::Status& status, const DialPlan& plan) {
     return "Check the address, and the daemon's --listen.";
   }
   if (!plan.tls) return "If it uses TLS, turn that on here too.";
-  return Mentions(status, "WRONG_VERSION_NUMBER")
-             ? "It does not use TLS. If the network is trusted, turn that off "
-               "here with tls=False or TENSORLEND_TLS=0."
-             : "It may need a client certificate, or another one; or it may "
-               "not use TLS.";
+  return "It may need a client certificate, or another one. If it does not "
+         "use TLS, turn that off here with tls=False or TENSORLEND_TLS=0.";
 }
 
 }  // namespace
@@ -77,6 +75,11 @@ absl::StatusOr<std::shared_ptr<RemoteConnection>> RemoteLink::Redial() {
     if (IsDeadlineExceeded(status)) {
       return absl::UnavailableError(
           absl::StrFormat("The daemon at %s does not answer.", plan_.address));
+    }
+    if (plan_.tls && Mentions(status, "empty address list")) {
+      return absl::InvalidArgumentError(
+          "TLS cannot start: the client's certificate and key do not match, or "
+          "a PEM file is damaged.");
     }
     if (!IsUnavailable(status)) return connection;
     if (IsUntrusted(status)) {

@@ -14,6 +14,8 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 namespace tensorlend::testing {
 
@@ -50,6 +52,9 @@ void DaemonProcess::Start() {
   std::string line(1024, '\0');
   const ssize_t length = read(lifeline_.get(), line.data(), line.size());
   CHECK(length > 0 && line[length - 1] == '\n') << line.c_str();
+  for (std::string_view said : absl::StrSplit(line, '\n')) {
+    if (absl::ConsumePrefix(&said, "tcp ")) tcp_address_ = said;
+  }
 }
 
 void DaemonProcess::Kill() {

@@ -28,11 +28,14 @@ class DaemonProcess {
   Client Connect(std::string name = "") const;
 
   std::string address() const { return directory_ + "/tensorlend.sock"; }
+  // With the flag --listen.
+  const std::string& tcp_address() const { return tcp_address_; }
   pid_t pid() const { return pid_; }
 
  private:
   std::vector<std::string> flags_;
   std::string directory_ = "/tmp/tensorlend-test-XXXXXX";
+  std::string tcp_address_;
   pid_t pid_ = 0;
   internal::UniqueFd lifeline_;
 };

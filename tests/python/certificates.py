@@ -10,13 +10,10 @@ class Authority:
 
     def _make(self, name, *options):
         cert, key = self._directory / f"{name}.pem", self._directory / f"{name}.key"
-        command = "openssl req -x509 -config /dev/null -noenc -days 2 -newkey ec -pkeyopt"
-        subprocess.run(
-            [*command.split(), "ec_paramgen_curve:P-256", "-subj", f"/CN={name}", *options]
-            + ["-out", cert, "-keyout", key],
-            check=True,
-            capture_output=True,
-        )
+        command = ["openssl", "req", "-x509", "-config", "/dev/null", "-noenc", "-days", "2"]
+        command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+        command += ["-subj", f"/CN={name}", *options]
+        subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
         return cert, key
 
     def issue(self, name, hosts="IP:127.0.0.1"):

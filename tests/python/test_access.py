@@ -72,7 +72,7 @@ def code_of(call, request):
 
 def listening_ports(pid):
     own = {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    tables = [table for table in Path(f"/proc/{pid}/net").glob("tcp*")]
+    tables = Path(f"/proc/{pid}/net").glob("tcp*")
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
     return {int(row[1][-4:], 16) for row in rows if f"socket:[{row[9]}]" in own}
 

@@ -1,14 +1,17 @@
 """The client library on host:port. TCP stays on loopback."""
 
 import os
+import queue
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import models
 import numpy as np
 import pytest
 from certificates import Authority
+from stubs import service, store
 from support import MIB, Peer, run, stopped, wait_for_stats, wait_until
 
 import tensorlend as tl
@@ -83,7 +86,7 @@ def test_the_other_calls(remote, client, daemon, tmp_path):
         remote.delete("a/1")
 
 
-def test_refusals_name_their_cause(client):
+def test_refusals_name_their_cause():
     with tl.serve("64MiB", listen=0, quota="8MiB") as daemon:
         remote = tl.connect(daemon.tcp_address)
         remote.put(np.ones(2), "x", mutable=True)
@@ -136,12 +139,24 @@ def test_gpu_memory_is_copied_from_and_to(monkeypatch):
             try:
                 remote.take("small")
             finally:
-                say(remote.get("small", device="cpu").nbytes)
+                say(remote.get("small", device="cpu", timeout=30).nbytes)
         """
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         result = run(no_gpu, daemon.tcp_address, check=False)
     assert "ask for it on the CPU" in result.stderr
     assert result.stdout == "3\n"
+
+
+def test_a_take_that_is_not_confirmed_is_undone(daemon, client):
+    ref = client.put(b"abc", "x")
+    with grpc.insecure_channel(daemon.address) as channel:
+        requests = queue.SimpleQueue()
+        requests.put(store.TakeRequest(get={"key": "x"}))
+        call = service.TensorServiceStub(channel).Take(iter(requests.get, None))
+        assert (next(call).value.ref, next(call).data, client.list()) == (ref, b"abc", [])
+        call.cancel()
+        requests.put(None)
+    assert client.get("x", timeout=30).ref == ref
 
 
 def test_scoped_values_go_with_a_closed_or_killed_client(daemon, remote, client):
@@ -299,7 +314,7 @@ def test_credentials_come_from_arguments_or_the_environment(guarded, monkeypatch
         wait_until(lambda: [of["name"] for of in remote.stats()["clients"]] == ["cam"])
 
 
-def test_wrong_credentials_are_explained_and_not_shown(guarded, daemon, tmp_path):
+def test_wrong_credentials_are_explained_and_not_shown(guarded, daemon, tmp_path, capfd):
     address, credentials = guarded
     key = credentials["client_key"].read_text()
     cases = [
@@ -323,3 +338,4 @@ def test_wrong_credentials_are_explained_and_not_shown(guarded, daemon, tmp_path
         assert key.splitlines()[1] not in str(caught.value)
     with pytest.raises(ConnectionError, match="not use TLS"):
         tl.connect(daemon.tcp_address, timeout=0, tls=True)
+    assert "andshake" not in capfd.readouterr().err
