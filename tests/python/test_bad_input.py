@@ -64,7 +64,7 @@ CASES = {
     "meta depth": (lambda c: c.put(ONE, meta=nested(65)), "65 deep"),
     "consumed capsule": (lambda c: c.put(consumed()), "already been consumed"),
     "is_bool": (lambda c: tl.from_dlpack(ONE, is_bool=True), "uint8 or bool, not float64"),
-    "address": (lambda c: tl.connect("host:1"), "not a Unix socket"),
+    "address": (lambda c: tl.connect("localhost:"), "not a host and a port"),
     "client name": (lambda c: tl.connect(name="a\nb"), "control"),
 }
 

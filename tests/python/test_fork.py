@@ -127,7 +127,7 @@ def through_a_queue(value):
 
 
 def test_a_tensor_with_no_block_still_goes_to_its_own_daemon(client, monkeypatch):
-    monkeypatch.setenv("TENSORLEND_ADDRESS", "host:1")
+    monkeypatch.setenv("TENSORLEND_ADDRESS", "localhost:")
     assert through_a_queue(client.get(client.put(np.zeros((0, 6))))).shape == (0, 6)
     private = client.get(client.put(np.ones(4)), mode="c")
     before = client.copied_bytes

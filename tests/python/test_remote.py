@@ -221,7 +221,7 @@ def test_it_waits_for_a_daemon_and_rejoins_the_next(daemon, remote, client):
         os.kill(daemon.pid, signal.SIGKILL)
         with pytest.raises(ConnectionError, match=daemon.tcp_address):
             waiting.result()
-        with pytest.raises(ConnectionError, match="refused.*--listen"):
+        with pytest.raises(ConnectionError, match=r"refused.*--listen"):
             tl.connect(daemon.tcp_address, timeout=0)
         early = pool.submit(tl.connect, daemon.tcp_address, timeout=60)
         with tl.serve("64MiB", listen=daemon.tcp_address), early.result():
