@@ -222,9 +222,8 @@ absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
   v1::GetRequest get;
   get.set_key(unfetched);
   get.set_take(true);
-  TL_ASSIGN_OR_RETURN(
-      const Value outputs,
-      Download(link, *connection, get, {.device = options.device}));
+  TL_ASSIGN_OR_RETURN(Value outputs, Download(link, *connection, get,
+                                              {.device = options.device}));
   unfetched.clear();
   const auto* bundle = std::get_if<Bundle>(&outputs);
   if (bundle == nullptr) return outputs;

@@ -79,10 +79,11 @@ absl::StatusOr<std::shared_ptr<RemoteConnection>> RemoteConnection::Open(
   }
   absl::StatusOr<std::unique_ptr<RpcChannel>> channel;
   TensorlendDial(plan, channel);
-  const std::shared_ptr<RemoteConnection> self(
-      new RemoteConnection, [](RemoteConnection* connection) {
-        if (CheckNotForked().ok()) delete connection;
-      });
+  std::shared_ptr<RemoteConnection> self(new RemoteConnection,
+                                         [](RemoteConnection* connection) {
+                                           if (CheckNotForked().ok())
+                                             delete connection;
+                                         });
   TL_ASSIGN_OR_RETURN(self->channel_, std::move(channel));
   self->address_ = plan.address;
   self->check_ = std::move(patience);

@@ -5,6 +5,7 @@ import queue
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import grpc
 import models
@@ -84,6 +85,12 @@ def test_the_other_calls(remote, client, daemon, tmp_path):
     remote.delete("a/1")
     with pytest.raises(KeyError, match="a/1"):
         remote.delete("a/1")
+
+
+def test_a_tensor_travels_through_multiprocessing(remote):
+    message = ForkingPickler.dumps(remote.get(remote.put(np.arange(4))))
+    code = "import pickle; say(pickle.loads(bytes.fromhex(sys.argv[1])).numpy().sum())"
+    assert run(code, message.hex()).stdout == "6\n"
 
 
 def test_refusals_name_their_cause():
