@@ -14,6 +14,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "client/lease.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -122,6 +123,7 @@ absl::Status Connection::Greet(const std::string& client_name,
                                             : client_name);
   TL_ASSIGN_OR_RETURN(const Reply reply, wire_->Call(request, patience));
   incarnation_ = reply.frame.hello().incarnation();
+  ring_version_ = reply.frame.hello().ring_version();
   session_ = reply.frame.hello().session();
   return absl::OkStatus();
 }
@@ -129,6 +131,12 @@ absl::Status Connection::Greet(const std::string& client_name,
 void Connection::DropHold(uint64_t block_id) {
   wire_->Release(block_id);
   --holds_;
+}
+
+void Connection::BeforeFork() {
+  // A child has no row in any ring.
+  Lease::ConvertAll(*this, /*endpoint=*/std::nullopt);
+  wire_->BeforeFork(holds_ > 0);
 }
 
 void Connection::AfterForkInChild() {

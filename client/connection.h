@@ -41,9 +41,10 @@ class Connection final : public std::enable_shared_from_this<Connection>,
   std::vector<std::shared_ptr<Connection>> Siblings();
 
   Wire& wire() { return *wire_; }
-  // These two are known once greeted.
+  // These three are known once greeted.
   uint64_t session() const { return session_; }
   uint64_t incarnation() const { return incarnation_; }
+  uint32_t ring_version() const { return ring_version_; }
 
   // Counts a hold that the daemon has granted, and gives one up.
   void AddHold() { ++holds_; }
@@ -54,13 +55,14 @@ class Connection final : public std::enable_shared_from_this<Connection>,
  private:
   explicit Connection(UniqueFd socket);
 
-  void BeforeFork() override { wire_->BeforeFork(holds_ > 0); }
+  void BeforeFork() override;
   void AfterForkInParent() override { wire_->AfterForkInParent(); }
   void AfterForkInChild() override;
 
   std::shared_ptr<Wire> wire_;
   std::atomic<uint64_t> session_ = 0;
   std::atomic<uint64_t> incarnation_ = 0;
+  std::atomic<uint32_t> ring_version_ = 0;
   std::atomic<uint64_t> holds_ = 0;
 };
 

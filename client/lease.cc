@@ -1,12 +1,14 @@
 #include "client/lease.h"
 
+#include <set>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
-#include "absl/container/btree_set.h"
+#include "client/channels/port.h"
 #include "client/connection.h"
 #include "client/fork_lock.h"
 #include "client/reaper.h"
+#include "client/recycler.h"
 #include "common/fork_generation.h"
 #include "common/status.h"
 
@@ -15,7 +17,8 @@ namespace {
 
 // Leases by address. Two blocks that are both held never overlap. Guarded by
 // ForkLock().
-using Index = absl::btree_set<std::pair<const std::byte*, Lease*>>;
+using Placed = std::pair<const std::byte*, Lease*>;
+using Index = std::set<Placed, std::less<>, Recycler<Placed>>;
 
 // Every mapped lease, by its read-only address.
 Index& ByAddress() {
@@ -34,18 +37,32 @@ Index& PinnedBuffers() {
 Lease::Lease(std::shared_ptr<Connection> connection, const v1::Block& block,
              State state)
     : connection_(std::move(connection)),
-      block_id_(block.id()),
-      segment_id_(block.segment_id()),
-      offset_(block.offset()),
-      size_(block.size()),
+      block_{block.id(), block.segment_id(), block.offset(), block.size()},
       state_(state),
       fork_generation_(ForkGeneration()) {
   connection_->AddHold();
 }
 
+Lease::Lease(std::shared_ptr<Port> port, uint32_t slot, const BlockPlace& block,
+             State state)
+    : port_(std::move(port)),
+      slot_(slot),
+      in_ring_(true),
+      block_(block),
+      state_(state),
+      fork_generation_(ForkGeneration()) {}
+
+Connection& Lease::connection() const {
+  return port_ != nullptr ? port_->connection() : *connection_;
+}
+
 Lease::~Lease() {
+  const auto give_up = [](Connection& connection, Port* ring, uint32_t slot,
+                          uint64_t id) {
+    ring != nullptr ? ring->Release(slot) : connection.DropHold(id);
+  };
   if (segment_ == nullptr) {
-    connection_->DropHold(block_id_);
+    give_up(connection(), in_ring_ ? port_.get() : nullptr, slot_, block_.id);
     return;
   }
   {
@@ -53,22 +70,30 @@ Lease::~Lease() {
     ByAddress().erase({data(Access::kRead), this});
     if (writable_ != nullptr)
       PinnedBuffers().erase({data(Access::kReadWrite), this});
+    if (in_ring_) --port_->views;
   }
   in_use()->EndUse().IgnoreError();
   const bool inherited = fork_generation_ != ForkGeneration();
   if (inherited && device().type == DeviceType::kCuda) {
-    connection_->ForgetHold();
+    connection().ForgetHold();
+    return;
+  }
+  if (!GpuReaches(device())) {
+    segment_.reset();
+    give_up(connection(), in_ring_ ? port_.get() : nullptr, slot_, block_.id);
     return;
   }
   Fence fence;
-  if (GpuReaches(device()) && use_ == Use::kAnyStream) fence.device = device();
+  if (use_ == Use::kAnyStream) fence.device = device();
   for (auto& [stream, mark] : marks_) {
     if (!inherited) fence.marks.push_back(std::move(mark));
   }
-  auto release = [connection = std::move(connection_), id = block_id_,
-                  segment = std::move(segment_)]() mutable {
+  auto release = [give_up, &holder = connection(),
+                  ring = in_ring_ ? port_.get() : nullptr,
+                  owners = std::pair(connection_, port_), slot = slot_,
+                  id = block_.id, segment = std::move(segment_)]() mutable {
     segment.reset();  // First, so that retiring the segment unmaps it.
-    connection->DropHold(id);
+    give_up(holder, ring, slot, id);
   };
   if (fence.device.has_value() || !fence.marks.empty()) {
     Reap(std::move(fence), std::move(release));
@@ -78,8 +103,18 @@ Lease::~Lease() {
 }
 
 absl::Status Lease::Map(Access access, Device as, const Patience& patience) {
-  TL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
-                      connection_->wire().OpenSegment(segment_id_, patience));
+  TL_ASSIGN_OR_RETURN(
+      std::shared_ptr<Segment> segment,
+      connection().wire().OpenSegment(block_.segment_id, patience));
+  return Map(access, as, std::move(segment));
+}
+
+absl::Status Lease::Map(Access access, Device as,
+                        std::shared_ptr<Segment> segment) {
+  if (block_.offset > segment->size() ||
+      block_.size > segment->size() - block_.offset) {
+    return DamagedRing();
+  }
   if (access == Access::kReadWrite) {
     TL_ASSIGN_OR_RETURN(writable_, segment->Map(access));
   }
@@ -92,7 +127,32 @@ absl::Status Lease::Map(Access access, Device as, const Patience& patience) {
   if (writable_ != nullptr && device().type == DeviceType::kCudaHost) {
     PinnedBuffers().emplace(data(Access::kReadWrite), this);
   }
+  // A ring has only so many slots, and views must not use them up.
+  if (in_ring_ && ++port_->views > Port::kMaxViews) ConvertLocked();
   return absl::OkStatus();
+}
+
+bool Lease::Convert() {
+  if (port_ == nullptr) return false;
+  const auto lock = ForkLock();
+  ConvertLocked();
+  return true;
+}
+
+void Lease::ConvertLocked() {
+  if (!std::exchange(in_ring_, false)) return;
+  --port_->views;
+  port_->Convert(slot_);
+}
+
+void Lease::ConvertAll(const Connection& connection,
+                       std::optional<uint64_t> endpoint) {
+  for (const auto& [address, lease] : ByAddress()) {
+    if (lease->in_ring_ && &lease->connection() == &connection &&
+        endpoint.value_or(lease->port_->holder()) == lease->port_->holder()) {
+      lease->ConvertLocked();
+    }
+  }
 }
 
 Device Lease::device() const { return segment_->device(); }
@@ -118,7 +178,8 @@ absl::Status Lease::Flush() {
 }
 
 std::byte* Lease::data(Access access) const {
-  return (access == Access::kRead ? readable_ : writable_)->data() + offset_;
+  return (access == Access::kRead ? readable_ : writable_)->data() +
+         block_.offset;
 }
 
 bool Lease::IsPinnedBuffer(const std::byte* data) {
@@ -127,7 +188,7 @@ bool Lease::IsPinnedBuffer(const std::byte* data) {
   auto next = PinnedBuffers().lower_bound({data + 1, nullptr});
   if (next == PinnedBuffers().begin()) return false;
   const auto [begin, lease] = *--next;
-  return data < begin + lease->size_;
+  return data < begin + lease->block_.size;
 }
 
 std::shared_ptr<Lease> Lease::Covering(const std::byte* data, uint64_t size) {
@@ -136,7 +197,7 @@ std::shared_ptr<Lease> Lease::Covering(const std::byte* data, uint64_t size) {
   auto next = ByAddress().lower_bound({data + 1, nullptr});
   while (next != ByAddress().begin()) {
     const auto [begin, lease] = *--next;
-    if (data + size > begin + lease->size_) break;
+    if (data + size > begin + lease->block_.size) break;
     // This one may be dying, while another holds the same block.
     if (auto alive = lease->weak_from_this().lock()) return alive;
   }

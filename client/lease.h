@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "absl/status/status.h"
+#include "common/channels/manifest.h"
 #include "common/cuda/fence.h"
 #include "common/memory_backend.h"
 #include "tensorlend/v1/tensor.pb.h"
@@ -16,12 +18,15 @@
 namespace tensorlend::internal {
 
 class Connection;
+class Port;
 class Segment;
 struct Patience;
 
 // One hold on a block, and the mappings that reach it. Destroying it gives the
 // hold up once this process's GPU work is done with it, without waiting for
 // that. Thread-safe once mapped.
+//
+// The hold is the session's, which the daemon knows of, or else is in a ring.
 class Lease : public std::enable_shared_from_this<Lease> {
  public:
   // As the daemon has it: fresh until published, then one of the others.
@@ -29,6 +34,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
   // Takes over a hold that the daemon granted on `connection`.
   Lease(std::shared_ptr<Connection> connection, const v1::Block& block,
+        State state);
+  // Takes over a hold on a slot, in the row of `port`.
+  Lease(std::shared_ptr<Port> port, uint32_t slot, const BlockPlace& block,
         State state);
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -43,6 +51,19 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // Maps the block read-only and, for kReadWrite, writable too, for use as
   // memory of the device `as`. The methods below need that.
   absl::Status Map(Access access, Device as, const Patience& patience);
+  absl::Status Map(Access access, Device as, std::shared_ptr<Segment> segment);
+
+  // Makes the hold the session's, as the connection's next request will find.
+  // Returns false if it never was in a ring. Never waits.
+  bool Convert();
+  // The same for the mapped leases of a connection, or of one of its endpoints.
+  // Needs ForkLock().
+  static void ConvertAll(const Connection& connection,
+                         std::optional<uint64_t> endpoint);
+
+  // Null unless the hold began in a ring.
+  const Port* port() const { return port_.get(); }
+  uint32_t slot() const { return slot_; }
 
   // Where the block really is.
   Device device() const;
@@ -62,8 +83,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
   // The block's first byte, in a mapping that Map has made.
   std::byte* data(Access access) const;
 
-  Connection& connection() const { return *connection_; }
-  uint64_t block_id() const { return block_id_; }
+  Connection& connection() const;
+  const BlockPlace& block() const { return block_; }
+  uint64_t block_id() const { return block_.id; }
   State state() const { return state_; }
   void set_state(State state) { state_ = state; }
 
@@ -74,11 +96,13 @@ class Lease : public std::enable_shared_from_this<Lease> {
     return writable_ != nullptr ? writable_ : readable_;
   }
 
-  std::shared_ptr<Connection> connection_;
-  uint64_t block_id_;
-  uint64_t segment_id_;
-  uint64_t offset_;
-  uint64_t size_;
+  void ConvertLocked();
+
+  std::shared_ptr<Connection> connection_;  // Unless there is a port.
+  std::shared_ptr<Port> port_;
+  uint32_t slot_ = 0;
+  bool in_ring_ = false;  // Guarded by ForkLock().
+  BlockPlace block_;
   std::atomic<State> state_;
   std::atomic<Use> use_ = Use::kNone;
   int fork_generation_;

@@ -89,7 +89,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Link::Redial() {
           absl::StrCat(origin_->address, ": ", status.message()));
     }
     if (!IsUnavailable(status) || Now() >= deadline) return status;
-    absl::SleepFor(std::min(pause, deadline - Now()));
+    TL_RETURN_IF_ERROR(Pause(std::min(pause, deadline - Now())));
   }
 }
 
@@ -111,12 +111,31 @@ absl::StatusOr<Reply> Link::Call(v1::ClientFrame& request) {
   return Call(*connection, request);
 }
 
+absl::Status Link::Sync(Connection& connection) {
+  v1::ClientFrame request;  // Any request would do, and any answer.
+  request.mutable_list()->set_page_size(1);
+  return Call(connection, request).status();
+}
+
+void Link::Adopt(std::weak_ptr<EndpointImpl> endpoint) {
+  const auto lock = ForkLock();
+  std::erase_if(endpoints_, [](const auto& old) { return old.expired(); });
+  endpoints_.push_back(std::move(endpoint));
+}
+
 void Link::Close(bool wait) {
   std::shared_ptr<Connection> connection;
+  std::vector<std::weak_ptr<EndpointImpl>> endpoints;
   {
     const auto lock = ForkLock();
     closed_ = true;
     connection.swap(connection_);
+    endpoints.swap(endpoints_);
+  }
+  for (const std::weak_ptr<EndpointImpl>& endpoint : endpoints) {
+    if (const auto open = endpoint.lock()) {
+      open->Close({.acknowledge = wait}).IgnoreError();
+    }
   }
   if (remote_ != nullptr) remote_->Close(wait);
   if (connection == nullptr || !connection->greeted()) return;
@@ -124,9 +143,7 @@ void Link::Close(bool wait) {
   request.mutable_goodbye();
   if (!wait) return connection->wire().SendUnanswered(request);
   // If the daemon is gone, so is all that a goodbye would end.
-  connection->wire()
-      .Call(request, {.deadline = Now() + kGoodbyeGrace})
-      .IgnoreError();
+  connection->wire().Call(request, Uninterrupted(kGoodbyeGrace)).IgnoreError();
 }
 
 }  // namespace tensorlend::internal

@@ -6,7 +6,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "client/channels/endpoints.h"
 #include "client/connection.h"
 #include "client/remote/remote_link.h"
 #include "client/tensor_state.h"
@@ -41,14 +43,22 @@ class Link {
   // Connects first. Works on a remote link too, if no memory is involved.
   absl::StatusOr<Reply> Call(v1::ClientFrame& request);
 
+  // Waits until the daemon has seen all that `connection` had queued.
+  absl::Status Sync(Connection& connection);
+
   // How long to wait for such a call before concluding that the daemon is
   // stuck.
   Patience PatienceFor(absl::Duration timeout = {}) const;
 
+  // Has Close close `endpoint` first.
+  void Adopt(std::weak_ptr<EndpointImpl> endpoint);
   void Close(bool wait);
 
   // Null unless the daemon is at "host:port".
   RemoteLink* remote() const { return remote_.get(); }
+  // Fails if the client is closed, or the application wants a wait to end.
+  absl::Status CheckInterrupt() const { return check_(); }
+  bool interruptible() const { return options_.check_interrupt != nullptr; }
 
   bool closed() const { return closed_; }
   const std::string& name() const { return options_.name; }
@@ -67,6 +77,7 @@ class Link {
   std::shared_ptr<Origin> origin_ = std::make_shared<Origin>();
   std::atomic<bool> closed_ = false;
   std::shared_ptr<Connection> connection_;  // Guarded by ForkLock().
+  std::vector<std::weak_ptr<EndpointImpl>> endpoints_;  // Likewise.
 };
 
 }  // namespace tensorlend::internal

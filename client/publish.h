@@ -18,6 +18,14 @@ void WritePutOptions(const PutOptions& options, v1::PutRequest& request);
 // Fails if `device` is a GPU that this process cannot use.
 absl::Status CheckVisible(Device device);
 
+// Makes the allocate or stock request in `frame`, which waits for `timeout` and
+// may take `commit` more. If it is refused while this process has releases that
+// the daemon has not seen, sends those and asks again.
+absl::StatusOr<Reply> AskForMemory(Link& link, Connection& connection,
+                                   v1::ClientFrame& frame,
+                                   absl::Duration timeout,
+                                   absl::Duration commit);
+
 // Returns a fresh, writable lease for each spec; null where it has no elements.
 absl::StatusOr<std::vector<std::shared_ptr<Lease>>> Allocate(
     Link& link, const std::shared_ptr<Connection>& connection,

@@ -30,6 +30,7 @@ class Segment {
   }
 
   Device device() const { return device_; }
+  uint64_t size() const { return handle_.size; }
 
  private:
   Device device_;

@@ -1,5 +1,6 @@
 #include "tensorlend/tensor.h"
 
+#include "client/recycler.h"
 #include "client/tensor_state.h"
 #include "common/backends.h"
 #include "common/status.h"
@@ -8,7 +9,7 @@ namespace tensorlend {
 namespace internal {
 
 Tensor TensorState::Wrap(TensorState state) {
-  return Tensor(std::make_shared<const TensorState>(std::move(state)));
+  return Tensor(MakeRecycled<TensorState>(std::move(state)));
 }
 
 Tensor TensorState::WrapForeign(ImportedTensor tensor, Owner owner) {

@@ -9,6 +9,7 @@
 #include <chrono>
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_format.h"
 #include "client/background_thread.h"
 #include "client/reaper.h"
@@ -23,6 +24,7 @@ constexpr int kWaitSliceMs = 100;
 // About the longest that a release waits to be sent.
 constexpr int kCourierTickMs = 2;
 constexpr int kMaxReleasesPerFrame = 16 * 1024;
+constexpr int kMaxConvertsPerFrame = 256;
 
 absl::Status DaemonGone() {
   return absl::UnavailableError(
@@ -41,8 +43,16 @@ void Poll(int fd, int events, int timeout_ms) {
 
 }  // namespace
 
+Patience Uninterrupted(absl::Duration time) {
+  static const absl::NoDestructor<std::function<absl::Status()>> go_on(
+      [] { return absl::OkStatus(); });
+  return {.deadline = Now() + time, .check = go_on.get()};
+}
+
 Wire::Wire(UniqueFd socket, absl::Status failure)
-    : socket_(std::move(socket)), failure_(std::move(failure)) {
+    : socket_(std::move(socket)),
+      failure_(std::move(failure)),
+      alive_(failure_.ok()) {
   // With a timeout, a signal also ends a read whatever its SA_RESTART.
   const timeval slice = {.tv_usec = suseconds_t{kWaitSliceMs} * 1000};
   setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof(slice));
@@ -57,6 +67,7 @@ absl::StatusOr<Reply> Wire::Call(v1::ClientFrame& request, Patience patience) {
         size, kLimit));
   }
   Slot slot;
+  if (patience.check != nullptr) slot.suspender = Suspender::Current();
   Lock lock(mutex_);
   const uint64_t id = ++last_id_;
   request.set_id(id);
@@ -66,8 +77,12 @@ absl::StatusOr<Reply> Wire::Call(v1::ClientFrame& request, Patience patience) {
 
   absl::Status status;
   while (status.ok()) {
-    if (failure_.ok()) Progress(lock, slot);
-    if (slot.reply.has_value()) break;
+    if (failure_.ok() && slot.suspender != nullptr) {
+      status = Suspend(lock, slot, patience.deadline);
+    } else if (failure_.ok()) {
+      Progress(lock, slot);
+    }
+    if (!status.ok() || slot.reply.has_value()) break;
     status = failure_;
     if (status.ok() && patience.check != nullptr) {
       // The check may be slow, or make a call of its own.
@@ -84,6 +99,8 @@ absl::StatusOr<Reply> Wire::Call(v1::ClientFrame& request, Patience patience) {
   slots_.erase(id);
   PassOnReading();
   if (!status.ok()) {
+    if (request.has_put() && request.put().name().empty())
+      unwanted_puts_.insert(id);
     if (slot.reply.has_value()) Disown(slot.reply->frame);
     outbox_.add_cancel(id);
     SendOutbox();
@@ -121,6 +138,19 @@ void Wire::Progress(Lock& lock, Slot& slot) {
   }
 }
 
+absl::Status Wire::Suspend(Lock& lock, Slot& slot, Instant deadline) {
+  // Never the reader while suspended: its thread may make a blocking call.
+  const int socket = socket_.get();
+  lock.unlock();
+  absl::Status status = slot.suspender->Suspend({&socket, 1}, deadline);
+  lock.lock();
+  if (status.ok() && !reading_ && failure_.ok()) {
+    const ssize_t received = reader_.Fill(socket, MSG_DONTWAIT);
+    Receive(received, errno);
+  }
+  return status;
+}
+
 void Wire::Receive(ssize_t received, int error) {
   if (received < 0 && (error == EAGAIN || error == EINTR)) return;
   if (received <= 0) return Fail(DaemonGone());
@@ -140,13 +170,14 @@ void Wire::Receive(ssize_t received, int error) {
 void Wire::Deliver(Reply reply) {
   const v1::DaemonFrame& frame = reply.frame;
   for (const uint64_t id : frame.retired_segments()) Retire(id);
-  if (frame.has_open_segment() &&
-      frame.open_segment().cuda_ipc_handle().empty()) {
+  if (frame.has_attach() || frame.has_open_control() ||
+      (frame.has_open_segment() &&
+       frame.open_segment().cuda_ipc_handle().empty())) {
     reply.fd = reader_.TakeFd();
   }
   if (const auto slot = slots_.find(frame.id()); slot != slots_.end()) {
     slot->second->reply = std::move(reply);
-    slot->second->changed.notify_one();
+    slot->second->Wake();
   } else if (frame.id() == 0 && frame.has_error()) {
     Fail(absl::UnavailableError("The daemon hung up: " +
                                 frame.error().message()));
@@ -174,6 +205,26 @@ void Wire::Retire(uint64_t segment_id) {
 }
 
 void Wire::Disown(const v1::DaemonFrame& response) {
+  if (unwanted_puts_.erase(response.id()) > 0 && response.has_put()) {
+    v1::ClientFrame remove;
+    remove.set_id(++last_id_);
+    remove.mutable_remove()->set_key(response.put().ref());
+    Send(remove);
+  }
+  if (response.has_attach()) {
+    v1::ClientFrame close;
+    close.set_id(++last_id_);
+    close.mutable_close_endpoint()->set_endpoint(response.attach().endpoint());
+    Send(close);
+  }
+  for (const v1::StockResponse::Grant& grant : response.stock().grants()) {
+    if (!grant.held()) continue;
+    v1::SlotHold& hold = *outbox_.add_convert();
+    hold.set_sender(response.stock().sender());
+    hold.set_holder(hold.sender());
+    hold.set_slot(grant.slot());
+    outbox_.add_release(grant.block().id());
+  }
   for (const v1::Block& block : response.allocate().blocks()) {
     if (block.id() != 0) outbox_.add_release(block.id());
   }
@@ -190,20 +241,23 @@ void Wire::PassOnReading() {
   // Wake two: the first may be the thread that is busy with its check.
   int woken = 0;
   for (const auto& [id, slot] : slots_) {
-    if (slot->reply.has_value()) continue;
-    slot->changed.notify_one();
+    if (slot->reply.has_value() || slot->suspender != nullptr) continue;
+    slot->Wake();
     if (++woken == 2) return;
   }
 }
 
 void Wire::Fail(const absl::Status& status) {
   failure_.Update(status);
+  alive_ = false;
   segments_.clear();
-  for (const auto& [id, slot] : slots_) slot->changed.notify_one();
+  for (const auto& [id, slot] : slots_) slot->Wake();
+  for (const std::function<void()>* on_loss : watchers_) (*on_loss)();
   if (courier_bell_.valid()) eventfd_write(courier_bell_.get(), 1);
 }
 
 void Wire::Send(v1::ClientFrame& frame, UniqueFd fd) {
+  frame.mutable_convert()->Swap(outbox_.mutable_convert());
   frame.mutable_release()->Swap(outbox_.mutable_release());
   frame.mutable_confirm()->Swap(outbox_.mutable_confirm());
   frame.mutable_cancel()->Swap(outbox_.mutable_cancel());
@@ -242,6 +296,14 @@ void Wire::Release(uint64_t block_id) {
   }
 }
 
+void Wire::Convert(const v1::SlotHold& hold) {
+  const Lock lock(mutex_);
+  if (!failure_.ok()) return;
+  *outbox_.add_convert() = hold;
+  WakeCourier();
+  if (outbox_.convert_size() >= kMaxConvertsPerFrame) SendOutbox();
+}
+
 void Wire::SendReleases() {
   const Lock lock(mutex_);
   SendOutbox();
@@ -261,11 +323,7 @@ void Wire::UndoTake(uint64_t request_id) {
 
 absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
                                                            Patience patience) {
-  Lock lock(mutex_);
-  if (const auto known = segments_.find(segment_id); known != segments_.end()) {
-    return known->second;
-  }
-  lock.unlock();
+  if (std::shared_ptr<Segment> known = FindSegment(segment_id)) return known;
   v1::ClientFrame request;
   request.mutable_open_segment()->set_segment_id(segment_id);
   TL_ASSIGN_OR_RETURN(Reply reply, Call(request, patience));
@@ -275,7 +333,7 @@ absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
         "Cannot receive shared memory: this process has too many open files.");
   }
   TL_ASSIGN_OR_RETURN(const Device device, ReadDevice(opened.device()));
-  lock.lock();
+  const Lock lock(mutex_);
   TL_RETURN_IF_ERROR(failure_);
   std::shared_ptr<Segment>& segment = segments_[segment_id];
   if (segment == nullptr) {
@@ -287,9 +345,20 @@ absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
   return segment;
 }
 
-bool Wire::alive() {
+std::shared_ptr<Segment> Wire::FindSegment(uint64_t segment_id) {
   const Lock lock(mutex_);
-  return failure_.ok();
+  const auto known = segments_.find(segment_id);
+  return known == segments_.end() ? nullptr : known->second;
+}
+
+void Wire::Watch(const std::function<void()>& on_loss) {
+  const Lock lock(mutex_);
+  watchers_.insert(&on_loss);
+}
+
+void Wire::Unwatch(const std::function<void()>& on_loss) {
+  const Lock lock(mutex_);
+  watchers_.erase(&on_loss);
 }
 
 void Wire::Close() {

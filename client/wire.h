@@ -1,6 +1,7 @@
 #ifndef TENSORLEND_CLIENT_WIRE_H_
 #define TENSORLEND_CLIENT_WIRE_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -9,8 +10,10 @@
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "client/segment.h"
+#include "client/suspender.h"
 #include "common/bounds.h"
 #include "common/clock.h"
 #include "common/frames.h"
@@ -22,9 +25,13 @@ namespace tensorlend::internal {
 // How long a call may wait for its response.
 struct Patience {
   Instant deadline = kNever;
-  // Polled while waiting; an error ends the wait.
+  // Polled while waiting; an error ends the wait. With none, the call cannot be
+  // given up early, and so blocks its thread even under a Suspender.
   const std::function<absl::Status()>* check = nullptr;
 };
+
+// For a wait that nothing interrupts, but a Suspender may suspend.
+Patience Uninterrupted(absl::Duration time);
 
 struct Reply {
   v1::DaemonFrame frame;
@@ -51,6 +58,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   // These never wait.
   void SendUnanswered(v1::ClientFrame& request);
   void Release(uint64_t block_id);
+  void Convert(const v1::SlotHold& hold);
   void SendReleases();
   void ConfirmTake(uint64_t request_id);
   void UndoTake(uint64_t request_id);
@@ -60,8 +68,14 @@ class Wire : public std::enable_shared_from_this<Wire> {
   absl::StatusOr<std::shared_ptr<Segment>> OpenSegment(uint64_t segment_id,
                                                        Patience patience);
 
+  // Returns null unless it is open already.
+  std::shared_ptr<Segment> FindSegment(uint64_t segment_id);
+
   // False, for good, once the daemon has gone or hung up.
-  bool alive();
+  bool alive() const { return alive_; }
+  // Has `on_loss` called when that happens, with the wire locked.
+  void Watch(const std::function<void()>& on_loss);
+  void Unwatch(const std::function<void()>& on_loss);
 
   // Sends what it can, and closes the socket, which ends every hold. No call
   // may be in progress.
@@ -77,6 +91,11 @@ class Wire : public std::enable_shared_from_this<Wire> {
  private:
   using Lock = std::unique_lock<std::mutex>;
   struct Slot {
+    void Wake() {
+      suspender != nullptr ? suspender->Wake() : changed.notify_one();
+    }
+
+    Suspender* suspender = nullptr;
     std::condition_variable changed;
     std::optional<Reply> reply;
   };
@@ -86,6 +105,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   void SendOutbox();
   void Flush();
   void Progress(Lock& lock, Slot& slot);
+  absl::Status Suspend(Lock& lock, Slot& slot, Instant deadline);
   void Receive(ssize_t received, int error);
   void Deliver(Reply reply);
   void Retire(uint64_t segment_id);
@@ -99,12 +119,15 @@ class Wire : public std::enable_shared_from_this<Wire> {
   std::mutex mutex_;
   UniqueFd socket_;
   absl::Status failure_;
+  std::atomic<bool> alive_;
+  absl::flat_hash_set<const std::function<void()>*> watchers_;
   FrameWriter writer_;
   FrameReader reader_{kMaxFrameBytes};  // Belongs to whoever set reading_.
   bool reading_ = false;
 
   uint64_t last_id_ = 0;
   absl::flat_hash_map<uint64_t, Slot*> slots_;
+  absl::flat_hash_set<uint64_t> unwanted_puts_;  // Unnamed, and given up on.
   v1::ClientFrame outbox_;  // Releases and so on that are yet to be sent.
   absl::flat_hash_map<uint64_t, std::shared_ptr<Segment>> segments_;
 

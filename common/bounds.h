@@ -26,6 +26,11 @@ inline constexpr size_t kMaxRequestBytes = kMaxFrameBytes / 2;
 inline constexpr size_t kMaxSessions = 16 * kKiB;
 inline constexpr size_t kMaxWaiters = 64 * kKiB;
 inline constexpr size_t kMaxRuns = 4 * kKiB;
+inline constexpr size_t kMaxChannels = 4 * kKiB;
+inline constexpr size_t kMaxEndpoints = 16 * kKiB;
+inline constexpr size_t kMaxSenders = kKiB;  // On one channel.
+inline constexpr uint32_t kMaxCapacity = 10000;
+inline constexpr size_t kMaxMessageBlocks = 4 * kKiB;
 
 constexpr uint64_t RoundDown(uint64_t n, uint64_t unit) {
   return n / unit * unit;

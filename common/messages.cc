@@ -1,6 +1,7 @@
 #include "common/messages.h"
 
 #include <cmath>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
@@ -17,26 +18,6 @@ absl::StatusOr<Spec> ReadUnnamedSpec(const v1::Tensor& tensor) {
   TL_ASSIGN_OR_RETURN(const DType dtype, DTypeFromOnnx(tensor.dtype()));
   TL_ASSIGN_OR_RETURN(const Device device, ReadDevice(tensor.device()));
   return MakeSpec(dtype, tensor.shape(), device);
-}
-
-absl::Status CheckMembers(const v1::PutRequest& request) {
-  if (std::cmp_greater(request.tensors_size(), kMaxBundleMembers)) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("The bundle has %d members; the limit is %d.",
-                        request.tensors_size(), kMaxBundleMembers));
-  }
-  absl::flat_hash_set<std::string_view> names;
-  for (const v1::Tensor& tensor : request.tensors()) {
-    if (tensor.name().empty()) {
-      return absl::InvalidArgumentError("A bundle member's name is empty.");
-    }
-    TL_RETURN_IF_ERROR(CheckLabel("member name", tensor.name()));
-    if (!names.insert(tensor.name()).second) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "The bundle has two members named %s.", Quote(tensor.name())));
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -82,6 +63,26 @@ absl::StatusOr<absl::Duration> ReadSeconds(std::string_view what,
   return seconds > kCentury ? absl::InfiniteDuration() : absl::Seconds(seconds);
 }
 
+absl::Status CheckMemberNames(absl::Span<const std::string_view> names) {
+  if (names.size() > kMaxBundleMembers) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("The bundle has %d members; the limit is %d.",
+                        names.size(), kMaxBundleMembers));
+  }
+  absl::flat_hash_set<std::string_view> seen;
+  for (const std::string_view name : names) {
+    if (name.empty()) {
+      return absl::InvalidArgumentError("A bundle member's name is empty.");
+    }
+    TL_RETURN_IF_ERROR(CheckLabel("member name", name));
+    if (!seen.insert(name).second) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("The bundle has two members named %s.", Quote(name)));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckPut(const v1::PutRequest& request) {
   if (!request.name().empty()) TL_RETURN_IF_ERROR(CheckName(request.name()));
   TL_RETURN_IF_ERROR(CheckMeta(request.meta()));
@@ -91,7 +92,12 @@ absl::Status CheckPut(const v1::PutRequest& request) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "The ttl is %g; it must be more than 0 seconds.", request.ttl()));
   }
-  return IsBundle(request) ? CheckMembers(request) : absl::OkStatus();
+  if (!IsBundle(request)) return absl::OkStatus();
+  std::vector<std::string_view> names;
+  names.reserve(request.tensors_size());
+  for (const v1::Tensor& tensor : request.tensors())
+    names.push_back(tensor.name());
+  return CheckMemberNames(names);
 }
 
 bool IsBundle(const v1::PutRequest& request) {

@@ -24,6 +24,8 @@ absl::StatusOr<Spec> ReadSpec(const v1::Tensor& tensor);
 absl::StatusOr<absl::Duration> ReadSeconds(std::string_view what,
                                            double seconds);
 
+absl::Status CheckMemberNames(absl::Span<const std::string_view> names);
+
 // Checks all of a put that can be checked without the store, so that a caller
 // can refuse it before allocating or copying.
 absl::Status CheckPut(const v1::PutRequest& request);

@@ -1,4 +1,6 @@
 add_library(tensorlend_server STATIC
+  channels/channel.cc channels/channels.cc channels/local_requests.cc channels/outlet.cc
+  channels/stock_handler.cc
   allocator.cc daemon.cc division_guard.cc event_loop.cc free_list.cc grpc_call.cc
   grpc_front_end.cc grpc_server.cc handlers.cc
   job_handlers.cc jobs.cc listener.cc local_connection.cc local_front_end.cc lookups.cc

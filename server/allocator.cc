@@ -1,5 +1,6 @@
 #include "server/allocator.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/log/check.h"
@@ -95,24 +96,39 @@ void Allocator::Advance(CallId call) {
 
   const auto& [device, part] = *request.missing.begin();
   Pool& pool = *pools_.at(device);
-  if (!request.charge.has_value()) {
-    request.charge = Charge::Try(request.account, request.total);
-  }
   request.committing = true;
-  if (request.charge.has_value() &&
-      pool.TryAllocate(part.sizes, [this, call](absl::StatusOr<Blocks> blocks) {
-        Receive(call, std::move(blocks));
-      })) {
-    return;
+  const auto allocate = [&] {
+    if (!request.charge.has_value()) {
+      request.charge = Charge::Try(request.account, request.total);
+    }
+    return request.charge.has_value() &&
+           pool.TryAllocate(part.sizes,
+                            [this, call](absl::StatusOr<Blocks> blocks) {
+                              Receive(call, std::move(blocks));
+                            });
+  };
+  if (allocate()) return;
+  bool recall_again = false;
+  for (const auto& [other, unused] : pools_) {
+    // A quota is over all devices.
+    if (other == device || !request.charge.has_value())
+      recall_again |= options_.recall(other);
   }
+  if (allocate()) return;
   request.committing = false;
   if (Now() >= request.deadline) {
     return Finish(call, request.charge.has_value()
                             ? OutOfMemory(pool, part.total)
                             : request.account->Exceeded(request.total));
   }
+  Instant retry = request.deadline;
+  if (recall_again) {
+    retry = std::min(retry, Now() + request.recall_pause);
+    request.recall_pause =
+        std::min(2 * request.recall_pause, absl::Milliseconds(20));
+  }
   loop_.Cancel(request.timer);
-  request.timer = loop_.At(request.deadline, [this, call] { Advance(call); });
+  request.timer = loop_.At(retry, [this, call] { Advance(call); });
 }
 
 void Allocator::Receive(CallId call, absl::StatusOr<Blocks> blocks) {

@@ -33,6 +33,8 @@ class Allocator {
     absl::Duration idle_time;
     // Says who holds a device's memory, for an error message.
     std::function<std::string(Device)> describe_holders;
+    // Frees a device's idle memory. Returns whether to try that again soon.
+    std::function<bool(Device)> recall = [](Device) { return false; };
     std::function<void(uint64_t segment_id)> on_retire;
   };
 
@@ -71,6 +73,7 @@ class Allocator {
     Blocks blocks;
     Instant deadline;
     EventLoop::TimerId timer;
+    absl::Duration recall_pause = absl::Milliseconds(1);
     bool committing = false;
     Done<Blocks> done;
     AccountPtr account;

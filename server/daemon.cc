@@ -96,13 +96,13 @@ void TellParent(int fd, const std::string& text) {
   send(fd, text.data(), text.size(), MSG_NOSIGNAL);
 }
 
-struct Endpoint {
+struct ServedAddress {
   std::string_view kind;
   std::string address;
   std::string remark;
 };
 
-void Announce(const std::vector<Endpoint>& endpoints, int parent_fd) {
+void Announce(const std::vector<ServedAddress>& endpoints, int parent_fd) {
   std::string text;
   for (const auto& [kind, address, remark] : endpoints) {
     text += parent_fd >= 0 ? absl::StrCat(kind, address, "\n")
@@ -155,7 +155,7 @@ absl::Status Serve(const DaemonOptions& options) {
   TL_ASSIGN_OR_RETURN(socket, claim->Listen(address.path()));
   TL_ASSIGN_OR_RETURN(const auto grpc,
                       GrpcServer::Start(*loop, handlers, std::move(socket)));
-  std::vector<Endpoint> endpoints = {
+  std::vector<ServedAddress> endpoints = {
       {"", address.uri(),
        "with a memory limit of " + FormatBytes(plan.devices.cpu_limit_bytes)}};
   if (tcp.has_value()) {

@@ -21,16 +21,6 @@ namespace {
 // With the longest names, a page is about 2 MiB.
 constexpr uint32_t kMaxPageSize = 2000;
 
-void WriteBlock(const Block& block, v1::Block& out) {
-  out.set_id(block.id());
-  out.set_segment_id(block.extent().segment);
-  out.set_offset(block.extent().offset);
-  out.set_size(block.extent().size);
-  if (block.device().type == DeviceType::kCuda) {
-    out.set_cuda_ipc_handle(block.region()->cuda_ipc_handle());
-  }
-}
-
 absl::Status CheckLendable(const Session& session, const BlockPtr& block) {
   // A session of the daemon's own holds blocks only to copy them.
   if (session.remote() && session.kind() != Session::Kind::kDaemon) {
@@ -104,7 +94,12 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
                         .idle_time = options.idle_time,
                         .describe_holders =
                             [this](Device device) {
-                              return DescribeHolders(device, sessions_, store_);
+                              return DescribeHolders(device, sessions_, store_,
+                                                     channels_->Usage(device));
+                            },
+                        .recall =
+                            [this](Device device) {
+                              return channels_->Recall(device);
                             },
                         .on_retire =
                             [this](uint64_t segment_id) {
@@ -113,6 +108,9 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
       store_(loop, [this](uint64_t serial) { models_->Forget(serial); }),
       lookups_(loop, store_, incarnation_),
       copies_(loop, /*threads=*/4),
+      channels_(std::make_unique<Channels>(
+          loop, sessions_,
+          Channels::Options{options.index_limit_bytes, options.idle_time})),
       models_(std::make_unique<Models>(loop, allocator_, options.models)) {}
 
 Handlers::~Handlers() {
@@ -155,10 +153,12 @@ void Handlers::EndSession(SessionId id) {
   const absl::StatusOr<Session*> session = sessions_.Find(id);
   if (!session.ok()) return;
   (*session)->End();
+  channels_->EndSession(id);
   store_.EndScope(id);
 }
 
 void Handlers::CloseSession(SessionId id) {
+  channels_->CloseSession(id);
   EndSession(id);
   sessions_.Close(id);
 }
@@ -410,7 +410,10 @@ v1::ListResponse Handlers::List(const v1::ListRequest& request) const {
 
 v1::StatsResponse Handlers::Stats() const {
   v1::StatsResponse response;
-  WriteUsage(allocator_, sessions_, response);
+  channels_->Tidy();
+  const ChannelUsage in_channels = channels_->Usage();
+  WriteUsage(allocator_, sessions_, in_channels, response);
+  channels_->WriteStats(in_channels, response);
   response.set_values(store_.size());
   response.set_waiters(lookups_.waiting() + allocator_.waiting());
   response.set_copied_bytes(copied_bytes_);
@@ -419,10 +422,12 @@ v1::StatsResponse Handlers::Stats() const {
 }
 
 absl::StatusOr<Handlers::OpenedSegment> Handlers::OpenSegment(
-    uint64_t segment_id) const {
+    SessionId id, uint64_t segment_id) {
+  TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
   for (const auto& [device, pool] : allocator_.pools()) {
-    if (const Region* region = pool->FindRegion(segment_id)) {
+    if (const auto region = pool->FindRegion(segment_id)) {
       TL_ASSIGN_OR_RETURN(RegionHandle handle, region->Export());
+      session->Keep(segment_id, region);
       return OpenedSegment{std::move(handle), device};
     }
   }
@@ -440,6 +445,7 @@ void Handlers::Cancel(CallId call) {
 
 void Handlers::Stop() {
   running_ = absl::UnavailableError("The daemon is stopping.");
+  channels_->Stop();
   allocator_.Stop(running_);
   lookups_.CancelAll(running_);
   copies_.CancelAll(running_);

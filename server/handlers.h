@@ -10,6 +10,7 @@
 #include "absl/types/span.h"
 #include "server/allocator.h"
 #include "server/call_log.h"
+#include "server/channels/channels.h"
 #include "server/event_loop.h"
 #include "server/jobs.h"
 #include "server/lookups.h"
@@ -55,7 +56,7 @@ class Handlers {
   // child already has the views.
   SessionId ForkSession(SessionId parent);
   absl::Status RenameSession(SessionId id, std::string_view name);
-  // Deletes the session's scoped values.
+  // Deletes the session's scoped values, and evicts its endpoints.
   void EndSession(SessionId id);
   // Ends the session and drops its holds.
   void CloseSession(SessionId id);
@@ -89,11 +90,15 @@ class Handlers {
   // Gives the ref of outputs that Run has published.
   std::string RefOf(const StoredValue& value) const;
 
+  Channels& channels() { return *channels_; }
+  CallId Stock(SessionId id, const v1::StockRequest& request,
+               Done<v1::StockResponse> done);
+
   absl::Status Delete(const v1::DeleteRequest& request);
   v1::ListResponse List(const v1::ListRequest& request) const;
   v1::StatsResponse Stats() const;
 
-  absl::StatusOr<OpenedSegment> OpenSegment(uint64_t segment_id) const;
+  absl::StatusOr<OpenedSegment> OpenSegment(SessionId id, uint64_t segment_id);
   // Returns a block that the session holds.
   absl::StatusOr<BlockPtr> FindBlock(SessionId id, uint64_t block_id);
 
@@ -120,6 +125,8 @@ class Handlers {
                                           const v1::Tensor& tensor);
   absl::StatusOr<Models::Request> ReadRun(SessionId id,
                                           const v1::RunRequest& request);
+  absl::StatusOr<v1::StockResponse> Pin(SessionId id,
+                                        const v1::StockRequest& request);
   // Gives a new value its serial and publishes it, if the index has room.
   absl::Status Enter(const std::shared_ptr<StoredValue>& value,
                      const std::string& publisher);
@@ -141,6 +148,7 @@ class Handlers {
   Store store_;
   Lookups lookups_;
   Jobs copies_;
+  std::unique_ptr<Channels> channels_;
   std::unique_ptr<Models> models_;
 };
 

@@ -86,6 +86,9 @@ void LocalConnection::HandleFrames() {
 void LocalConnection::Handle(const v1::ClientFrame& frame) {
   for (const uint64_t id : frame.confirm()) unconfirmed_takes_.erase(id);
   for (const uint64_t id : frame.cancel()) Cancel(id);
+  for (const v1::SlotHold& hold : frame.convert()) {
+    handlers_.channels().Convert(session_, hold);
+  }
   // Releasing what it does not hold harms nobody else.
   handlers_.Release(session_, frame.release()).IgnoreError();
   handlers_.CloseSegments(session_, frame.closed_segments());
@@ -129,6 +132,15 @@ absl::Status LocalConnection::Dispatch(const v1::ClientFrame& frame) {
     case v1::ClientFrame::kRun:
       Run(id, frame.run());
       return absl::OkStatus();
+    case v1::ClientFrame::kStock:
+      Stock(id, frame.stock());
+      return absl::OkStatus();
+    case v1::ClientFrame::kAttach:
+    case v1::ClientFrame::kOpenControl:
+    case v1::ClientFrame::kListSenders:
+    case v1::ClientFrame::kCloseEndpoint:
+    case v1::ClientFrame::kDeleteChannel:
+      return DispatchChannel(frame);
     case v1::ClientFrame::kGoodbye:
       CancelWaits();
       handlers_.EndSession(session_);
@@ -181,6 +193,7 @@ absl::Status LocalConnection::Hello(uint64_t id,
   hello.set_version(kProtocolVersion);
   hello.set_session(session_);
   hello.set_incarnation(handlers_.incarnation());
+  hello.set_ring_version(kRingVersion);
   Send(id, response);
   return absl::OkStatus();
 }
@@ -188,7 +201,7 @@ absl::Status LocalConnection::Hello(uint64_t id,
 absl::Status LocalConnection::OpenSegment(
     uint64_t id, const v1::OpenSegmentRequest& request) {
   TL_ASSIGN_OR_RETURN(Handlers::OpenedSegment segment,
-                      handlers_.OpenSegment(request.segment_id()));
+                      handlers_.OpenSegment(session_, request.segment_id()));
   opened_segments_.insert(request.segment_id());
   v1::DaemonFrame response;
   v1::OpenSegmentResponse& opened = *response.mutable_open_segment();
@@ -268,6 +281,19 @@ void LocalConnection::Run(uint64_t id, const v1::RunRequest& request) {
         } else {
           handlers_.Lend(session_, *result.outputs, outputs).IgnoreError();
         }
+        Send(id, response);
+      });
+}
+
+void LocalConnection::Stock(uint64_t id, const v1::StockRequest& request) {
+  Await<v1::StockResponse>(
+      id,
+      [&](auto done) {
+        return handlers_.Stock(session_, request, std::move(done));
+      },
+      [this, id](v1::StockResponse grants) {
+        v1::DaemonFrame response;
+        *response.mutable_stock() = std::move(grants);
         Send(id, response);
       });
 }

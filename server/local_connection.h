@@ -62,6 +62,9 @@ class LocalConnection {
   void Get(uint64_t id, const v1::GetRequest& request);
   void Copy(uint64_t id, const v1::CopyRequest& request);
   void Run(uint64_t id, const v1::RunRequest& request);
+  void Stock(uint64_t id, const v1::StockRequest& request);
+  absl::Status DispatchChannel(const v1::ClientFrame& frame);
+  absl::Status Attach(uint64_t id, const v1::AttachRequest& request);
   void Fork();
   void Cancel(uint64_t id);
   void CancelWaits();

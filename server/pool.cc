@@ -40,9 +40,9 @@ bool Pool::CouldFit(uint64_t bytes) const {
   return RoundUp(bytes, backend_->granularity()) <= limit_bytes();
 }
 
-const Region* Pool::FindRegion(uint64_t segment_id) const {
+std::shared_ptr<Region> Pool::FindRegion(uint64_t segment_id) const {
   const auto segment = segments_.find(segment_id);
-  return segment == segments_.end() ? nullptr : segment->second.region.get();
+  return segment == segments_.end() ? nullptr : segment->second.region;
 }
 
 std::optional<Extent> Pool::TakeWarmExtent(uint64_t size) {

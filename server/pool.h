@@ -41,6 +41,7 @@ class Block {
   // Says that a device may still be using the block for a client that is gone,
   // so that it is never reused. Only for backends that are not sparse.
   void Taint() { tainted_ = true; }
+  bool tainted() const { return tainted_; }
 
   State state() const { return state_; }
   void set_state(State state) { state_ = state; }
@@ -124,7 +125,7 @@ class Pool {
   BlockPtr TakeWarm(uint64_t size);
 
   // Returns null if the segment is not in this pool.
-  const Region* FindRegion(uint64_t segment_id) const;
+  std::shared_ptr<Region> FindRegion(uint64_t segment_id) const;
 
   // Stops giving memory back, for good: the daemon is about to drop the holds
   // of clients that still read their blocks.

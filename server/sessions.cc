@@ -7,16 +7,29 @@
 
 namespace tensorlend::internal {
 
+void WriteBlock(const Block& block, v1::Block& out) {
+  out.set_id(block.id());
+  out.set_segment_id(block.extent().segment);
+  out.set_offset(block.extent().offset);
+  out.set_size(block.extent().size);
+  if (block.device().type == DeviceType::kCuda) {
+    out.set_cuda_ipc_handle(block.region()->cuda_ipc_handle());
+  }
+}
+
 void Session::Hold(const BlockPtr& block) {
   Held& held = holds_[block->id()];
   held.block = block;
   held.inherited = false;
   ++held.count;
   ++hold_count_;
-  if (block->device().type == DeviceType::kCuda &&
-      !block->region()->cuda_ipc_handle().empty()) {
-    kept_[block->extent().segment] = block->region();
+  if (block->device().type == DeviceType::kCuda) {
+    Keep(block->extent().segment, block->region());
   }
+}
+
+void Session::Keep(uint64_t segment_id, const std::shared_ptr<Region>& region) {
+  if (!region->cuda_ipc_handle().empty()) kept_[segment_id] = region;
 }
 
 bool Session::Release(uint64_t block_id) {

@@ -10,8 +10,12 @@
 #include "absl/random/random.h"
 #include "absl/status/statusor.h"
 #include "server/pool.h"
+#include "tensorlend/v1/tensor.pb.h"
 
 namespace tensorlend::internal {
+
+// Describes a block to the session that it is lent to.
+void WriteBlock(const Block& block, v1::Block& out);
 
 // Random, so that an id from an earlier run of the daemon names nobody.
 using SessionId = uint64_t;
@@ -55,6 +59,7 @@ class Session {
 
   // A legacy CUDA IPC segment is kept from the first hold on one of its blocks
   // until the client has closed its handle.
+  void Keep(uint64_t segment_id, const std::shared_ptr<Region>& region);
   bool Keeps(uint64_t segment_id) const { return kept_.contains(segment_id); }
   void StopKeeping(uint64_t segment_id) { kept_.erase(segment_id); }
 

@@ -10,9 +10,19 @@
 #include "common/text.h"
 
 namespace tensorlend::internal {
+namespace {
+
+template <typename Map>
+auto ValueOrZero(const Map& map, const typename Map::key_type& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? typename Map::mapped_type() : found->second;
+}
+
+}  // namespace
 
 std::string DescribeHolders(Device device, const Sessions& sessions,
-                            const Store& store) {
+                            const Store& store,
+                            const ChannelUsage& in_channels) {
   constexpr size_t kShown = 5;
   struct Holder {
     uint64_t bytes;
@@ -21,12 +31,16 @@ std::string DescribeHolders(Device device, const Sessions& sessions,
   };
   std::vector<Holder> holders;
   for (const auto& [id, session] : sessions.all()) {
-    const uint64_t bytes = session.HeldBytes(device);
+    const uint64_t bytes =
+        session.HeldBytes(device) + ValueOrZero(in_channels.sessions, id).bytes;
     if (bytes > 0) holders.push_back({bytes, session.name(), "views held by"});
   }
   for (const auto& [key, bytes] : store.ledger()) {
     if (key.first != device) continue;
     holders.push_back({bytes, key.second, "values put by"});
+  }
+  for (const auto& [name, bytes] : in_channels.channels) {
+    holders.push_back({bytes, name, "messages and their views on channel"});
   }
   if (holders.empty()) return "";
   std::ranges::sort(holders, std::greater(), &Holder::bytes);
@@ -41,13 +55,14 @@ std::string DescribeHolders(Device device, const Sessions& sessions,
 }
 
 void WriteUsage(const Allocator& allocator, const Sessions& sessions,
-                v1::StatsResponse& out) {
+                const ChannelUsage& in_channels, v1::StatsResponse& out) {
   // Keeps the response under gRPC's default limit, whatever the names.
   constexpr int kMaxClients = 2000;
   for (const auto& [device, pool] : allocator.pools()) {
     v1::StatsResponse::DeviceStats& stats = *out.add_devices();
     WriteDevice(device, *stats.mutable_device());
-    stats.set_used_bytes(pool->used_bytes());
+    stats.set_used_bytes(pool->used_bytes() -
+                         ValueOrZero(in_channels.idle_stock, device));
     stats.set_pooled_bytes(pool->pooled_bytes());
     stats.set_limit_bytes(pool->limit_bytes());
     stats.set_segments(pool->segment_count());
@@ -57,9 +72,10 @@ void WriteUsage(const Allocator& allocator, const Sessions& sessions,
   for (const auto& [id, session] : sessions.all()) {
     v1::StatsResponse::ClientStats& stats = *out.add_clients();
     stats.set_name(session.name());
-    stats.set_leases(session.hold_count());
-    stats.set_held_bytes(session.HeldBytes());
-    out.set_leases(out.leases() + session.hold_count());
+    const ChannelUsage::Held in_rings = ValueOrZero(in_channels.sessions, id);
+    stats.set_leases(session.hold_count() + in_rings.holds);
+    stats.set_held_bytes(session.HeldBytes() + in_rings.bytes);
+    out.set_leases(out.leases() + stats.leases());
   }
   auto& clients = *out.mutable_clients();
   std::sort(clients.pointer_begin(), clients.pointer_end(),

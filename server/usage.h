@@ -5,6 +5,7 @@
 #include <string>
 
 #include "server/allocator.h"
+#include "server/channels/channels.h"
 #include "server/sessions.h"
 #include "server/store.h"
 #include "tensorlend/v1/store.pb.h"
@@ -13,11 +14,12 @@ namespace tensorlend::internal {
 
 // Returns " Largest holders: ...", or nothing if nobody holds anything.
 std::string DescribeHolders(Device device, const Sessions& sessions,
-                            const Store& store);
+                            const Store& store,
+                            const ChannelUsage& in_channels);
 
 // Fills in the devices, clients and leases.
 void WriteUsage(const Allocator& allocator, const Sessions& sessions,
-                v1::StatsResponse& out);
+                const ChannelUsage& in_channels, v1::StatsResponse& out);
 
 }  // namespace tensorlend::internal
 

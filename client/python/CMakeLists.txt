@@ -3,6 +3,7 @@ set(package ${PROJECT_BINARY_DIR}/python/tensorlend)
 
 nanobind_add_module(tensorlend_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   NB_DOMAIN tensorlend
+  bind_channels.cc fiber.cc ndarray.cc operation.cc
   bind_client.cc bind_files.cc bind_models.cc bind_tensor.cc buffers.cc capsules.cc
   conversions.cc interpreter.cc load_grpc.cc module.cc write_fault.cc)
 set_target_properties(tensorlend_core PROPERTIES

@@ -9,26 +9,17 @@
 #include "absl/strings/str_format.h"
 #include "client/python/bindings.h"
 #include "client/python/conversions.h"
+#include "client/python/operation.h"
 #include "common/text.h"
 #include "tensorlend/client.h"
 
 namespace tensorlend::python {
 namespace {
 
-Mode ParseMode(nb::handle mode) {
-  const std::string name = Text("mode", mode);
-  if (name == "r") return Mode::kRead;
-  if (name == "c") return Mode::kCopy;
-  if (name == "r+") return Mode::kReadWrite;
-  Raise(absl::InvalidArgumentError(
-      absl::StrFormat(R"(The mode is %s; it must be "r", "c" or "r+".)",
-                      internal::Quote(name))));
-}
-
-Client Connect(nb::handle address, nb::handle name, nb::handle timeout,
-               nb::handle token, std::optional<bool> tls, nb::handle tls_ca,
-               nb::handle client_cert, nb::handle client_key,
-               nb::handle tls_server_name) {
+nb::object Connect(nb::handle address, nb::handle name, nb::handle timeout,
+                   nb::handle token, std::optional<bool> tls, nb::handle tls_ca,
+                   nb::handle client_cert, nb::handle client_key,
+                   nb::handle tls_server_name) {
   const ConnectOptions options = {
       .address = Text("address", address),
       .name = Text("client name", name),
@@ -41,42 +32,73 @@ Client Connect(nb::handle address, nb::handle name, nb::handle timeout,
           .client_cert = Text("client_cert", client_cert),
           .client_key = Text("client_key", client_key),
           .tls_server_name = Text("tls_server_name", tls_server_name)}};
-  return CheckWithoutGil([&] { return Client::Connect(options); });
+  return Perform([options] { return Client::Connect(options); }, kCast);
 }
 
-std::string Put(Client& self, nb::handle value, nb::handle name,
-                nb::handle device, nb::handle meta, nb::handle ttl, bool scoped,
-                bool is_mutable, nb::handle timeout, nb::handle stream,
-                double linger) {
+nb::object Put(Client& self, nb::handle value, nb::handle name,
+               nb::handle device, nb::handle meta, nb::handle ttl, bool scoped,
+               bool is_mutable, nb::handle timeout, nb::handle stream,
+               double linger) {
   PutOptions options =
       MakePutOptions(name, device, meta, ttl, scoped, is_mutable, timeout);
   options.linger = absl::Seconds(linger);
   options.stream = StreamFromPython(stream);
-  const Value tensors = ValueFromPython(value);
-  return CheckWithoutGil([&] { return self.Put(tensors, options); });
+  return Perform(
+      [&self, tensors = ValueFromPython(value), options = std::move(options)] {
+        return self.Put(tensors, options);
+      },
+      kCast);
 }
 
 nb::object Fetch(Client& self, nb::handle key, nb::handle mode,
                  nb::handle device, nb::handle newer_than, nb::handle timeout,
                  bool take) {
-  const std::string name = Text("name", key);
-  const GetOptions options = {.mode = ParseMode(mode),
-                              .device = OptionalDevice(device),
-                              .newer_than = Text("newer_than", newer_than),
-                              .timeout = Seconds("timeout", timeout)};
-  return ValueToPython(CheckWithoutGil([&] {
-    return take ? self.Take(name, options) : self.Get(name, options);
-  }));
+  return Perform(
+      [&self, take, name = Text("name", key),
+       options = GetOptions{.mode = ParseMode(mode),
+                            .device = OptionalDevice(device),
+                            .newer_than = Text("newer_than", newer_than),
+                            .timeout = Seconds("timeout", timeout)}] {
+        return take ? self.Take(name, options) : self.Get(name, options);
+      },
+      kValueToPython);
 }
 
-nb::object Empty(Client& self, const std::vector<int64_t>& shape,
-                 nb::handle dtype_name, nb::handle device_name,
-                 nb::handle seconds) {
-  const DType dtype = Check(ParseDType(Text("dtype", dtype_name)));
-  const Device device = OptionalDevice(device_name).value_or(Device{});
-  const absl::Duration timeout = Seconds("timeout", seconds);
-  return ToPython(CheckWithoutGil(
-      [&] { return self.Empty(shape, dtype, device, timeout); }));
+nb::object Empty(Client& self, nb::handle shape, nb::handle dtype,
+                 nb::handle device, nb::handle timeout) {
+  return Perform(
+      [&self, dims = ShapeFromPython(shape), type = DTypeFromPython(dtype),
+       where = OptionalDevice(device).value_or(Device{}),
+       time = Seconds("timeout", timeout)] {
+        return self.Empty(dims, type, where, time);
+      },
+      kValueToPython);
+}
+
+nb::dict ChannelsToPython(const std::vector<Stats::OfChannel>& channels) {
+  const auto common = [](const auto& of) {
+    nb::dict out;
+    out["receivers"] = of.receivers;
+    out["depth"] = of.depth;
+    out["dropped"] = of.dropped;
+    return out;
+  };
+  nb::dict out;
+  for (const Stats::OfChannel& channel : channels) {
+    nb::list groups;
+    for (const Stats::OfGroup& group : channel.groups) {
+      const nb::dict entry = common(group);
+      entry["name"] = group.name.empty() ? nb::none() : nb::cast(group.name);
+      groups.append(entry);
+    }
+    const nb::dict entry = common(channel);
+    entry["senders"] = channel.senders;
+    entry["sent"] = channel.sent;
+    entry["held_bytes"] = channel.held_bytes;
+    entry["groups"] = groups;
+    out[channel.name.c_str()] = entry;
+  }
+  return out;
 }
 
 template <typename Usage>
@@ -88,8 +110,8 @@ nb::dict UsageToPython(const Usage& usage) {
   return out;
 }
 
-nb::dict GetStats(Client& self) {
-  const Stats stats = CheckWithoutGil([&] { return self.GetStats(); });
+nb::object StatsToPython(absl::StatusOr<Stats> result) {
+  const Stats stats = Check(std::move(result));
   const nb::dict devices;
   for (const Stats::OfDevice& device : stats.devices) {
     const nb::dict entry = UsageToPython(device);
@@ -114,6 +136,7 @@ nb::dict GetStats(Client& self) {
   out["runs"] = stats.runs;
   out["devices"] = devices;
   out["clients"] = clients;
+  out["channels"] = ChannelsToPython(stats.channels);
   return out;
 }
 
@@ -130,23 +153,26 @@ void BindClient(nb::module_& module) {
       .def(
           "delete",
           [](Client& self, nb::handle key) {
-            const std::string name = Text("name", key);
-            CheckWithoutGil([&] { return self.Delete(name); });
+            return Perform(
+                [&self, name = Text("name", key)] { return self.Delete(name); },
+                ReturnNone);
           },
           any)
       .def(
           "list",
           [](Client& self, nb::handle prefix) {
-            const std::string text = Text("prefix", prefix);
-            return CheckWithoutGil([&] { return self.List(text); });
+            return Perform(
+                [&self, text = Text("prefix", prefix)] {
+                  return self.List(text);
+                },
+                kCast);
           },
           any)
-      .def("stats", &GetStats)
-      .def("close",
+      .def("stats",
            [](Client& self) {
-             const GilReleased released;
-             self.Close();
+             return Perform([&self] { return self.GetStats(); }, StatsToPython);
            })
+      .def("close", [](Client& self) { return Do([&self] { self.Close(); }); })
       .def_prop_ro("copied_bytes", &Client::copied_bytes)
       .def_prop_ro("address", &Client::address);
 }

@@ -7,6 +7,7 @@
 #include "client/models/put_parts.h"
 #include "client/python/bindings.h"
 #include "client/python/conversions.h"
+#include "client/python/operation.h"
 #include "client/tensor_state.h"
 #include "common/files/temp_folder.h"
 
@@ -63,8 +64,9 @@ nb::object Run(Client& client, nb::handle model, nb::handle inputs,
                         .timeout = Seconds("timeout", timeout)};
   for (const nb::handle name : outputs)
     options.outputs.push_back(Text("output name", name));
-  return ValueToPython(
-      CheckWithoutGil([&] { return client.Run(key, tensors, options); }));
+  return Perform([&client, key, tensors,
+                  options] { return client.Run(key, tensors, options); },
+                 kValueToPython);
 }
 
 }  // namespace

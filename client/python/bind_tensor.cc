@@ -11,6 +11,7 @@
 #include "client/python/bindings.h"
 #include "client/python/buffers.h"
 #include "client/python/capsules.h"
+#include "client/python/ndarray.h"
 #include "client/tensor_state.h"
 #include "common/cuda/fence.h"
 
@@ -107,6 +108,7 @@ void BindConversions(nb::class_<Tensor>& type) {
            [](const Tensor& self, uint64_t bytes) {
              TensorState::Of(self).CountCopy(bytes);
            })
+      .def("_ndarray", &ToNdarray)
       .def("_buffer", [](const Tensor& self) { return BufferExporter{self}; })
       .def("_await_producers",
            [](const Tensor& self) {

@@ -13,6 +13,8 @@ void BindTensor(nb::module_& module);
 void BindModels(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindFiles(nb::module_& module);
+void BindChannels(nb::module_& module);
+void BindOperations(nb::module_& module);
 
 // Takes a stream's address, or None.
 std::optional<Stream> StreamFromPython(nb::handle address);

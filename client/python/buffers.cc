@@ -31,13 +31,6 @@ constexpr auto kFormats = std::to_array<std::pair<const char*, DType>>({
     {"D", DType::kComplex128},
 });
 
-const char* FormatOf(DType dtype) {
-  for (const auto& [format, type] : kFormats) {
-    if (type == dtype) return format;
-  }
-  return nullptr;
-}
-
 std::optional<DType> DTypeOf(std::string_view format, int64_t item_size) {
   for (const auto& [code, type] : kFormats) {
     if (format == code && internal::ItemSize(type) == item_size) return type;
@@ -57,6 +50,13 @@ int Refuse(Py_buffer* buffer, const char* reason) {
 }
 
 }  // namespace
+
+const char* BufferFormat(DType dtype) {
+  for (const auto& [format, type] : kFormats) {
+    if (type == dtype) return format;
+  }
+  return nullptr;
+}
 
 std::optional<Tensor> FromBuffer(nb::handle source,
                                  std::optional<DType> dtype) {
@@ -101,7 +101,7 @@ int GetBuffer(PyObject* self, Py_buffer* buffer, int flags) {
   const Tensor& tensor = nb::inst_ptr<BufferExporter>(self)->tensor;
   const internal::View view = internal::TensorState::Of(tensor).Expose();
   const bool readonly = tensor.readonly();
-  const char* format = FormatOf(view.spec.dtype);
+  const char* format = BufferFormat(view.spec.dtype);
   if (format == nullptr || view.byte_swapped) {
     return Refuse(buffer, "The buffer protocol has no format for this dtype.");
   }

@@ -9,6 +9,9 @@
 
 namespace tensorlend::python {
 
+// The struct module's code for `dtype`, or null.
+const char* BufferFormat(DType dtype);
+
 // Borrows the buffer of `source`, whatever its strides and byte order. Returns
 // nothing if it has no buffer of plain numbers. With `dtype`, the elements are
 // read as that type, 4-bit ones a byte each.

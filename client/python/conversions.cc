@@ -9,9 +9,32 @@
 #include "client/python/bindings.h"
 #include "common/messages.h"
 #include "common/ref.h"
+#include "common/text.h"
 #include "tensorlend/files.h"
 
 namespace tensorlend::python {
+namespace {
+
+// Returns a function of the Python package, keeping it in `cache` for good.
+nb::handle Helper(nb::handle& cache, const char* module, const char* name) {
+  if (!cache.is_valid())
+    cache = nb::object(nb::module_::import_(module).attr(name)).release();
+  return cache;
+}
+
+// Returns false unless `shape` is a tuple of ints that fit.
+bool ReadPlainShape(nb::handle shape, internal::Dims& dims) {
+  if (!PyTuple_CheckExact(shape.ptr())) return false;
+  dims.resize(PyTuple_Size(shape.ptr()));
+  for (Py_ssize_t i = 0; int64_t& dim : dims) {
+    if (!nb::try_cast(nb::handle(PyTuple_GetItem(shape.ptr(), i++)), dim,
+                      /*convert=*/false))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 absl::Duration Seconds(std::string_view what, nb::handle seconds) {
   if (seconds.is_none()) return absl::InfiniteDuration();
@@ -27,6 +50,46 @@ absl::Duration Seconds(std::string_view what, nb::handle seconds) {
 std::optional<Device> OptionalDevice(nb::handle name) {
   if (name.is_none()) return std::nullopt;
   return Check(ParseDevice(Text("device", name)));
+}
+
+Mode ParseMode(nb::handle mode) {
+  const std::string name = Text("mode", mode);
+  if (name == "r") return Mode::kRead;
+  if (name == "c") return Mode::kCopy;
+  if (name == "r+") return Mode::kReadWrite;
+  Raise(absl::InvalidArgumentError(
+      absl::StrFormat(R"(The mode is %s; it must be "r", "c" or "r+".)",
+                      internal::Quote(name))));
+}
+
+internal::Dims ShapeFromPython(nb::handle shape) {
+  static nb::handle checked;
+  internal::Dims dims;
+  if (!ReadPlainShape(shape, dims)) {
+    ReadPlainShape(Helper(checked, "tensorlend._names", "dims")(shape), dims);
+  }
+  return dims;
+}
+
+DType DTypeFromPython(nb::handle dtype) {
+  // Asking NumPy for a name takes longer than a whole send.
+  static std::vector<std::pair<nb::handle, DType>> known;
+  static nb::handle name_of;
+  constexpr size_t kMaxKnown = 32;
+  for (const auto& [object, type] : known) {
+    if (object.is(dtype)) return type;
+  }
+  const DType type =
+      Check(ParseDType(Text("dtype", nb::isinstance<nb::str>(dtype)
+                                         ? nb::borrow(dtype)
+                                         : Helper(name_of, "tensorlend._names",
+                                                  "dtype_name")(dtype))));
+  if (known.size() == kMaxKnown) {
+    const nb::object oldest = nb::steal(known.front().first);
+    known.erase(known.begin());
+  }
+  known.emplace_back(dtype.inc_ref(), type);
+  return type;
 }
 
 PutOptions MakePutOptions(nb::handle name, nb::handle device, nb::handle meta,
@@ -62,7 +125,9 @@ nb::object ValueToPython(Value value) {
   for (const auto& [name, tensor] : bundle) {
     members[nb::cast(name)] = ToPython(tensor);
   }
-  return nb::make_tuple(members, bundle.ref(), bundle.meta());
+  static nb::handle bundle_class;
+  return Helper(bundle_class, "tensorlend._bundle", "Bundle")
+      .attr("_of")(members, bundle.ref(), bundle.meta());
 }
 
 void CheckFile(const absl::Status& status) {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "client/python/interpreter.h"
+#include "common/layout.h"
 #include "tensorlend/client.h"
 
 namespace tensorlend::python {
@@ -15,6 +16,10 @@ namespace tensorlend::python {
 absl::Duration Seconds(std::string_view what, nb::handle seconds);
 
 std::optional<Device> OptionalDevice(nb::handle name);
+Mode ParseMode(nb::handle mode);
+// These take whatever Client.empty does.
+internal::Dims ShapeFromPython(nb::handle shape);
+DType DTypeFromPython(nb::handle dtype);
 
 std::filesystem::path Path(const nb::bytes& path);
 
@@ -24,8 +29,11 @@ PutOptions MakePutOptions(nb::handle name, nb::handle device, nb::handle meta,
 
 // `value` is a Tensor, or a dict of them.
 Value ValueFromPython(nb::handle value);
-// A Tensor, or for a bundle, (members, ref, meta).
+// A tensorlend.Tensor or a tensorlend.Bundle.
 nb::object ValueToPython(Value value);
+inline constexpr auto kValueToPython = [](auto result) {
+  return ValueToPython(Check(std::move(result)));
+};
 
 // Like Check, but raises an OSError for the system's errors.
 void CheckFile(const absl::Status& status);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "absl/strings/str_format.h"
+#include "client/suspender.h"
 
 namespace tensorlend::python {
 namespace {
@@ -40,6 +41,8 @@ GilReleased::~GilReleased() {
 }
 
 absl::Status CheckSignals() {
+  // An event loop runs them itself, on its own stack.
+  if (internal::Suspender::Current() != nullptr) return absl::OkStatus();
   // Only the main thread runs handlers.
   if (syscall(SYS_gettid) != getpid()) return absl::OkStatus();
   const nb::gil_scoped_acquire gil;

@@ -9,4 +9,6 @@ NB_MODULE(_core, module) {
   tensorlend::python::BindClient(module);
   tensorlend::python::BindModels(module);
   tensorlend::python::BindFiles(module);
+  tensorlend::python::BindChannels(module);
+  tensorlend::python::BindOperations(module);
 }

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -17,3 +18,10 @@ def daemon():
 def client(daemon):
     with tl.connect(daemon.address, name="test") as client:
         yield client
+
+
+@pytest.fixture
+def socket_path():
+    """Short enough for a socket, which pytest's own folders may not be."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        yield f"{directory}/d.sock"

@@ -63,6 +63,17 @@ def stopped(pid):
         os.kill(pid, signal.SIGCONT)
 
 
+@contextlib.contextmanager
+def serving(*flags, **options):
+    command = ["tensorlend", "serve", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            assert "serving unix:///" in process.stdout.readline()
+            yield process
+        finally:
+            process.kill()
+
+
 def _command(code, args):
     ignore = "ignore:This process:DeprecationWarning"
     return [sys.executable, "-W", ignore, "-c", _PRELUDE + textwrap.dedent(code), *map(str, args)]

@@ -1,6 +1,5 @@
 """Starting, finding and stopping the daemon."""
 
-import contextlib
 import os
 import stat
 import subprocess
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Peer, process_state, run, stopped, wait_until
+from support import Peer, process_state, run, serving, stopped, wait_until
 
 import tensorlend as tl
 
@@ -19,17 +18,6 @@ import tensorlend as tl
 def path():
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
         yield Path(directory, "a b", "tensorlend.sock")
-
-
-@contextlib.contextmanager
-def serving(*flags, **options):
-    command = ["tensorlend", "serve", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
-        try:
-            assert "serving unix:///" in process.stdout.readline()
-            yield process
-        finally:
-            process.kill()
 
 
 def refusal(*flags):

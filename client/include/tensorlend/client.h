@@ -13,6 +13,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "tensorlend/bundle.h"
+#include "tensorlend/channel.h"
 #include "tensorlend/credentials.h"
 #include "tensorlend/description.h"
 #include "tensorlend/tensor.h"
@@ -31,8 +32,9 @@ struct ConnectOptions {
   std::string name;
   // How long to wait for the daemon, now and when reconnecting.
   absl::Duration timeout = absl::Seconds(10);
-  // Called by a waiting thread after a signal, and every 100 ms. An error
-  // cancels that thread's call, which returns it.
+  // Called by a waiting thread after a signal, and every 100 ms (or, in a long
+  // wait on a channel, every second). An error cancels that thread's call,
+  // which returns it.
   std::function<absl::Status()> check_interrupt;
   // For "host:port" only.
   Credentials credentials;
@@ -58,12 +60,6 @@ struct PutOptions {
   // The only stream with work that writes the tensors. By default, Put waits
   // for all the work that the process has queued on their GPUs.
   std::optional<Stream> stream;
-};
-
-enum class Mode : uint8_t {
-  kRead,       // The shared bytes, mapped read-only.
-  kCopy,       // A private, writable copy.
-  kReadWrite,  // The shared bytes of a mutable value.
 };
 
 struct GetOptions {
@@ -148,7 +144,7 @@ class Client {
   // A client that has been moved from may only be assigned to or destroyed.
   Client(Client&& other) noexcept;
   Client& operator=(Client&& other) noexcept;
-  // Closes, without waiting for the daemon.
+  // Closes, without waiting for the daemon or acknowledging any message.
   ~Client();
 
   // Publishes `value` and returns its ref. Copies once each tensor that is not
@@ -184,6 +180,20 @@ class Client {
   absl::StatusOr<Bundle> Run(std::string_view model, const Value& inputs,
                              const RunOptions& options = {});
 
+  // The first sender or receiver makes the channel. These fail with
+  // ResourceExhausted at a limit, and the second with InvalidArgument if its
+  // group's other members have another capacity or overflow.
+  absl::StatusOr<Sender> OpenSender(std::string_view channel,
+                                    const SenderOptions& options = {});
+  absl::StatusOr<Receiver> OpenReceiver(std::string_view channel,
+                                        const ReceiverOptions& options = {});
+
+  // Discards a channel, or one group, with its undelivered messages. Calls on
+  // its senders and receivers then fail with NotFound, as this does if there is
+  // no such thing. Views stay valid.
+  absl::Status DeleteChannel(std::string_view channel,
+                             std::string_view group = "");
+
   // Views of the value stay valid. Fails with NotFound.
   absl::Status Delete(std::string_view key);
 
@@ -198,8 +208,8 @@ class Client {
 
   absl::StatusOr<Stats> GetStats();
 
-  // Ends this client's waits and deletes its scoped values. Its views stay
-  // valid.
+  // Ends this client's waits, closes its senders and receivers, and deletes its
+  // scoped values. Its views stay valid.
   void Close();
 
   // The bytes copied by this client and from its tensors.

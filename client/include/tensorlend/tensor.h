@@ -18,6 +18,13 @@ namespace internal {
 struct TensorState;
 }  // namespace internal
 
+// How a value is opened.
+enum class Mode : uint8_t {
+  kRead,       // The shared bytes, mapped read-only.
+  kCopy,       // A private, writable copy.
+  kReadWrite,  // The shared bytes of a mutable value.
+};
+
 // A view of a tensor's memory, shared or private. Copies are cheap and refer to
 // the same bytes, which stay valid while any copy or export is alive, whatever
 // happens to the value, the client or the daemon. Thread-safe. Destroying a

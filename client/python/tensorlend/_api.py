@@ -2,16 +2,19 @@
 
 from tensorlend import _core, _transit  # noqa: F401 (it registers with multiprocessing)
 from tensorlend._bundle import Bundle
+from tensorlend._channels import Receiver, Sender, wait
 from tensorlend._client import Client, connect
 from tensorlend._daemon import Daemon, serve
 from tensorlend._errors import (
     AccessDeniedError,
     DisconnectedError,
+    EndOfStreamError,
     Error,
     ExportError,
     InvalidArgumentError,
     NotFoundError,
     OutOfMemoryError,
+    RemoteError,
     TimedOutError,
     UnsupportedTypeError,
 )
@@ -30,6 +33,7 @@ __all__ = [
     "Daemon",
     "Device",
     "DisconnectedError",
+    "EndOfStreamError",
     "Error",
     "ExportError",
     "FileAccessError",
@@ -38,10 +42,14 @@ __all__ = [
     "MissingFileError",
     "NotFoundError",
     "OutOfMemoryError",
+    "Receiver",
+    "RemoteError",
+    "Sender",
     "Tensor",
     "TimedOutError",
     "UnsupportedTypeError",
     "connect",
     "from_dlpack",
     "serve",
+    "wait",
 ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from tensorlend import _core, _files, _meta
 from tensorlend._errors import NotFoundError
+from tensorlend._message import Received
 from tensorlend._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Bundle(Mapping[str, Tensor]):
+class Bundle(Mapping[str, Tensor], Received):
     """An ordered, read-only mapping of names to tensors. An int selects by position.
 
     A bundle made from a list has the names "0", "1" and so on.
@@ -36,6 +37,10 @@ class Bundle(Mapping[str, Tensor]):
         bundle = cls(members)
         bundle._ref, bundle._meta = ref, meta
         return bundle
+
+    def _count_copy(self, nbytes: int) -> None:
+        for tensor in self._ordered[:1]:
+            tensor._count_copy(nbytes)
 
     def __getitem__(self, key: str | SupportsIndex) -> Tensor:
         try:

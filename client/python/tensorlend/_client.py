@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import builtins
-import operator
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex
 
 from tensorlend import _core, _files, _local_run, _meta, _models, _sources
 from tensorlend._bundle import Bundle
+from tensorlend._channels import Overflow, Receiver, Sender
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
-from tensorlend._names import device_name, dtype_name, stream_address
+from tensorlend._names import device_name, stream_address
 from tensorlend._tensor import Tensor
 
 if TYPE_CHECKING:
     import onnxruntime
 
 Mode = Literal["r", "c", "r+"]
-
-
-def _dims(shape: Any) -> list[int]:
-    try:
-        dims = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
-    except TypeError:
-        raise UnsupportedTypeError(f"The shape {shape!r} is not a sequence of ints.") from None
-    if any(n.bit_length() > 63 for n in dims):
-        raise InvalidArgumentError(f"The shape {dims} is too large: it overflows 64 bits.")
-    return dims
 
 
 def _ref_of(value: str | Tensor | Bundle | None) -> str | None:
@@ -75,6 +66,7 @@ class Client:
             address, name, timeout, token, tls, ca, cert, key, tls_server_name
         )
         self._copied_by_frameworks = 0
+        self._receivers: weakref.WeakSet[Receiver] = weakref.WeakSet()
 
     @property
     def address(self) -> str:
@@ -160,8 +152,7 @@ class Client:
     ) -> Tensor | Bundle:
         target = None if device is None else device_name(device)
         after = None if newer_than is None else _ref_of(newer_than)
-        value = self._native.fetch(key, mode, target, after, timeout, take)
-        return Bundle._of(*value) if isinstance(value, tuple) else value
+        return self._native.fetch(key, mode, target, after, timeout, take)
 
     # The result is Any, not `Tensor | Bundle`: the caller knows which it put.
     def get(
@@ -211,7 +202,7 @@ class Client:
         timeout: float | None = 0,
     ) -> Tensor:
         """Returns a writable shared buffer, with unspecified contents. Fill it, then put it."""
-        return self._native.empty(_dims(shape), dtype_name(dtype), device_name(device), timeout)
+        return self._native.empty(shape, dtype, device_name(device), timeout)
 
     def put_model(
         self,
@@ -276,30 +267,83 @@ class Client:
         by_position = not isinstance(inputs, Mapping)
         if hasattr(model, "run_with_iobinding"):
             return _local_run.run(self, model, tensors, by_position, names, target, timeout)
-        return Bundle._of(
-            *_core.run(self._native, model, tensors, by_position, names, target, timeout)
+        return _core.run(self._native, model, tensors, by_position, names, target, timeout)
+
+    def sender(
+        self, name: str, device: object = None, backlog: int = 8, spin: float | None = None
+    ) -> Sender:
+        """Opens the sending end of a channel, making the channel if it is new.
+
+        Args:
+            device: Where messages go. By default a tensor stays where it is, and buffers are on
+                the CPU.
+            backlog: How many messages wait for the channel's first receiver; 0 discards them.
+            spin: As for a receiver.
+        """
+        return Sender(self, name, self._open_sender(name, device, backlog, spin))
+
+    def _open_sender(
+        self, name: str, device: object, backlog: int, spin: float | None
+    ) -> _core.Sender:
+        target = None if device is None else device_name(device)
+        return _core.open_sender(self._native, name, target, backlog, spin)
+
+    def receiver(
+        self,
+        name: str,
+        group: str | None = None,
+        capacity: int = 8,
+        overflow: Overflow = "block",
+        senders: int = 1,
+        auto_ack: bool = True,
+        spin: float | None = None,
+    ) -> Receiver:
+        """Opens the receiving end of a channel, making the channel if it is new.
+
+        Args:
+            group: Receivers that name the same group share its messages, and the group outlives
+                them. With none, this receiver gets every message.
+            capacity: How many undelivered messages each sender may have.
+            overflow: What one more does: "block" holds its sender back, "drop_oldest" never does.
+            senders: The stream ends once this many have called finish() and none is open.
+            auto_ack: Whether the next receive, a reply and close() acknowledge a message.
+            spin: How long a wait spins before it sleeps. By default, briefly, and only while that
+                has been paying off.
+        """
+        native = _core.open_receiver(
+            self._native, name, group, capacity, overflow, senders, bool(auto_ack), spin
         )
+        return Receiver(self, name, native)
+
+    def delete_channel(self, name: str, group: str | None = None) -> None:
+        """Discards a channel, or one group, with its undelivered messages; or raises KeyError.
+
+        Calls on its senders and receivers then raise KeyError. Views stay valid.
+        """
+        return _core.delete_channel(self._native, name, group)
 
     def delete(self, name_or_ref: str) -> None:
         """Removes a value, or raises KeyError. Views of it stay valid."""
-        self._native.delete(name_or_ref)
+        return self._native.delete(name_or_ref)
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         """Returns the names that start with `prefix`, sorted."""
         return self._native.list(prefix)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the daemon's use of memory: in all, by device and by client."""
+        """Returns the daemon's use of memory: in all, and by device, client and channel."""
         return self._native.stats()
 
     def close(self) -> None:
-        """Ends this client's waits and deletes its scoped values. Its views stay valid."""
-        self._native.close()
+        """Ends this client's waits, ends of channels and scoped values. Its views stay valid."""
+        return self._native.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, *exc_info: object) -> None:
+        for receiver in [*self._receivers] if kind is not None else ():
+            receiver.abandon()
         self.close()
 
     def __reduce__(self) -> Any:

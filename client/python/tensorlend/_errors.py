@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
+import functools
+from typing import Any
+
 
 class Error(Exception):
     """The base of tensorlend's exceptions."""
@@ -43,6 +47,25 @@ class ExportError(Error, BufferError):
     """A tensor cannot be exported as asked."""
 
 
+class EndOfStreamError(Error, EOFError):
+    """A channel's senders have finished, and every message has been received."""
+
+
+class RemoteError(Error):
+    """A request was answered with an exception.
+
+    It is also an instance of that exception's nearest builtin type, if that is an Exception.
+    """
+
+    remote_type = ""  # The name of the exception's own class, if it was Python's.
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remote_error, (type(self).__bases__[-1], self.remote_type, str(self))
+
+
 # By gRPC status code.
 _CLASSES: dict[int, type[Error]] = {
     3: InvalidArgumentError,
@@ -58,3 +81,35 @@ _CLASSES: dict[int, type[Error]] = {
 def from_status(code: int, message: bytes) -> Error:
     """Returns the exception for a status from the native library."""
     return _CLASSES.get(code, Error)(message.decode(errors="replace"))
+
+
+def end_of_stream(_code: int, message: bytes) -> Error:
+    return EndOfStreamError(message.decode(errors="replace"))
+
+
+@functools.cache
+def _remote_class(base: object) -> type[RemoteError]:
+    # Some builtins need arguments that did not travel, and some would end a loop in silence.
+    for kind in base.__mro__ if isinstance(base, type) else ():
+        if issubclass(kind, UnicodeError) and kind is not UnicodeError:
+            continue
+        plain = not issubclass(kind, (BaseExceptionGroup, StopIteration, StopAsyncIteration))
+        if plain and issubclass(kind, Exception) and kind not in RemoteError.__mro__:
+            return type("RemoteError", (RemoteError, kind), {"__module__": "tensorlend"})
+    return RemoteError
+
+
+def _remote_error(base: object, name: str, text: str) -> RemoteError:
+    error = _remote_class(base)(text)
+    error.remote_type = name
+    return error
+
+
+def from_reply(code: int, message: bytes) -> Error:
+    """Returns the exception for a reply of "builtin type, newline, text"; the names may be empty."""
+    names, _, text = message.decode(errors="replace").partition("\n")
+    base, _, name = names.partition(" ")
+    if not name:
+        return _remote_error(_CLASSES.get(code), "", text)
+    kind = getattr(builtins, base, None)
+    return _remote_error(kind if isinstance(kind, type) else None, name, f"{name}: {text}")

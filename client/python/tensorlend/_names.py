@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import sys
+from collections.abc import Iterable
 from typing import Any
 
-from tensorlend._errors import UnsupportedTypeError
+from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
 
 
 def dtype_name(dtype: object) -> str:
@@ -25,6 +27,17 @@ def dtype_name(dtype: object) -> str:
     raise UnsupportedTypeError(
         f'{dtype!r} is not a dtype. Pass a name such as "float32", or a NumPy or torch dtype.'
     )
+
+
+def dims(shape: Any) -> tuple[int, ...]:
+    """Returns a shape that may be one number, or any iterable of them."""
+    try:
+        sizes = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+    except TypeError:
+        raise UnsupportedTypeError(f"The shape {shape!r} is not a sequence of ints.") from None
+    if any(n.bit_length() > 63 for n in sizes):
+        raise InvalidArgumentError(f"The shape {sizes} is too large: it overflows 64 bits.")
+    return tuple(sizes)
 
 
 def device_name(device: object) -> str:

@@ -125,6 +125,8 @@ def borrow(
 
     A GPU tensor's framework is asked to make it safe on `stream`.
     """
+    if type(source) is getattr(sys.modules.get("numpy"), "ndarray", None) and not is_bool:
+        return _core.from_buffer(source) or _from_numpy(source)
     if isinstance(source, Mapping):
         items = list(source.items())
     elif isinstance(source, list | tuple) or _is_from(source, "onnxruntime", "OrtValueVector"):

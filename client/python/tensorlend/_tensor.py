@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorlend import _core, _files, _frameworks, _meta
+from tensorlend import _core, _files, _frameworks, _message, _meta
 from tensorlend._errors import ExportError, InvalidArgumentError, UnsupportedTypeError
 from tensorlend._names import Device, DType, device_name, stream_address
 
@@ -28,7 +28,7 @@ class Tensor(_core.Tensor):
     value is deleted, the client is closed, or the producer or the daemon has died.
     """
 
-    __slots__ = ("__weakref__", "_last_stream")
+    __slots__ = ("__weakref__", "_envelope", "_last_stream")
     __module__ = "tensorlend"
 
     def __init__(self) -> None:
@@ -70,7 +70,8 @@ class Tensor(_core.Tensor):
 
     def numpy(self) -> npt.NDArray[Any]:
         """Returns an array over the same bytes. bfloat16 and float8 need ml_dtypes."""
-        return _frameworks.to_numpy(self)
+        array = self._ndarray()
+        return _frameworks.to_numpy(self) if array is None else array
 
     def torch(self) -> torch.Tensor:
         """Returns a torch tensor over the same bytes.
@@ -145,7 +146,8 @@ class Tensor(_core.Tensor):
     def __array__(
         self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
     ) -> npt.NDArray[Any]:
-        return _frameworks.to_array(self, dtype, copy)
+        array = self._ndarray() if dtype is None and not copy else None
+        return _frameworks.to_array(self, dtype, copy) if array is None else array
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedTypeError(
@@ -158,4 +160,5 @@ class Tensor(_core.Tensor):
         return f"<tensorlend.Tensor {self._dtype} {list(self.shape)} on {self._device}, {access}>"
 
 
+_message.mix_into(Tensor)
 _core.set_tensor_class(Tensor)

@@ -1,0 +1,289 @@
+#include "client/channels/outbound.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "client/publish.h"
+#include "client/recycler.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+
+absl::Status Outbound::Open(const v1::AttachRequest& request) {
+  TL_RETURN_IF_ERROR(Attach(request).status());
+  TL_ASSIGN_OR_RETURN(port_, Port::Open(connection_, id_, id_, kSenderRow));
+  stock_.emplace(ring(), writer_.emplace(ring()));
+  Listen(ring().bell, port_);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Stock::Taken> Outbound::Restock(Device device, uint64_t size,
+                                               Deadline& deadline) {
+  TL_RETURN_IF_ERROR(CheckVisible(device));
+  v1::ClientFrame frame;
+  v1::StockRequest& request = *frame.mutable_stock();
+  request.set_sender(id_);
+  request.set_size(size);
+  WriteDevice(device, *request.mutable_device());
+  const absl::Duration timeout = deadline.remaining();
+  request.set_timeout(absl::ToDoubleSeconds(timeout));
+  const absl::StatusOr<Reply> reply =
+      AskForMemory(*link_, *connection_, frame, timeout,
+                   TimeToMove(static_cast<double>(size)));
+  const std::scoped_lock lock(mutex_);
+  if (!reply.ok()) {
+    TL_RETURN_IF_ERROR(Check());
+    return reply.status();
+  }
+  const auto& grants = reply->frame.stock().grants();
+  for (const v1::StockResponse::Grant& grant : grants)
+    stock_->Add(grant, device);
+  return Stock::Taken{grants.at(0).slot(), PlaceOf(grants.at(0).block())};
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> Outbound::TakeBlock(Device device,
+                                                           uint64_t size,
+                                                           Deadline& deadline) {
+  std::optional<Stock::Taken> taken;
+  {
+    const std::scoped_lock lock(mutex_);
+    TL_RETURN_IF_ERROR(Check());
+    taken = stock_->Take(device, size);
+  }
+  if (!taken.has_value()) {
+    TL_ASSIGN_OR_RETURN(taken, Restock(device, size, deadline));
+  }
+  auto lease = MakeRecycled<Lease>(port_, taken->slot, taken->block,
+                                   Lease::State::kFresh);
+  TL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
+                      port_->OpenSegment(taken->block.segment_id));
+  TL_RETURN_IF_ERROR(
+      lease->Map(Access::kReadWrite, device, std::move(segment)));
+  return lease;
+}
+
+absl::StatusOr<Tensor> Outbound::Empty(Spec spec, absl::Duration timeout) {
+  spec.device = device_.value_or(Device{});
+  TensorState state = {.view = {.spec = std::move(spec)},
+                       .origin = link_->origin()};
+  if (const Spec& wanted = state.view.spec; wanted.nbytes > 0) {
+    Deadline deadline(timeout);
+    TL_ASSIGN_OR_RETURN(state.lease,
+                        TakeBlock(wanted.device, wanted.nbytes, deadline));
+  }
+  return TensorState::Wrap(std::move(state));
+}
+
+absl::StatusOr<bool> Outbound::HasRoom() {
+  TL_RETURN_IF_ERROR(Check());
+  const bool room = writer_->HasRoom();
+  if (writer_->saw_damage()) return DamagedRing();
+  if (writer_->last() == kMaxSeq - 1) {
+    return absl::ResourceExhaustedError(
+        "The sender has used every sequence number. Open another.");
+  }
+  return room;
+}
+
+absl::Status Outbound::NoRoom(const Deadline& deadline) const {
+  return absl::DeadlineExceededError(absl::StrFormat(
+      "The channel %s had no room within %s: a receiver or group is at its "
+      "capacity, or there is none and the backlog is full.",
+      Quote(channel_), absl::FormatDuration(deadline.timeout())));
+}
+
+absl::Status Outbound::Place(Items& items, const SendOptions& options,
+                             Deadline& deadline) {
+  bool costly = false;
+  for (Item& item : items) {
+    if (IsOwnBuffer(item.state->lease.get()) &&
+        item.source.spec.device == item.stored.device) {
+      item.lease = item.state->lease;
+      item.byte_offset = item.state->byte_offset;
+      continue;
+    }
+    costly = true;
+    TL_RETURN_IF_ERROR(CheckVisible(item.stored.device));
+    TL_RETURN_IF_ERROR(
+        FindInPlace(*link_, *connection_, Lease::State::kImmutable, item));
+  }
+  if (costly) {
+    // So that a send that times out has copied nothing, and sealed nothing.
+    TL_ASSIGN_OR_RETURN(const bool room, Await(deadline, [this] {
+                          const std::scoped_lock lock(mutex_);
+                          return HasRoom();
+                        }));
+    if (!room) return NoRoom(deadline);
+  } else if (items.size() == 1 && !GpuReaches(items[0].lease->device())) {
+    return absl::OkStatus();
+  }
+  return CopyIn(*link_, options.stream, absl::MakeSpan(items),
+                [&](absl::Span<Item* const> homeless) {
+                  return House(homeless, deadline);
+                });
+}
+
+absl::Status Outbound::House(absl::Span<Item* const> homeless,
+                             Deadline& deadline) {
+  // One block for each device.
+  for (const Item* first : homeless) {
+    if (first->lease != nullptr) continue;
+    const Device device = first->stored.device;
+    uint64_t size = 0;
+    for (Item* item : homeless) {
+      if (item->stored.device != device) continue;
+      item->byte_offset = RoundUp(size, kBlockAlignment);
+      size = item->byte_offset + item->stored.nbytes;
+    }
+    TL_ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lease,
+                        TakeBlock(device, size, deadline));
+    for (Item* item : homeless) {
+      if (item->stored.device == device) item->lease = lease;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Outbound::Gather(const Items& items, Manifest& manifest,
+                              Parcel& parcel) {
+  absl::flat_hash_map<const Lease*, uint32_t> indices;
+  for (size_t i = 0; i < items.size(); ++i) {
+    const Item& item = items[i];
+    Manifest::Member& member = manifest.members[i];
+    member.spec = item.stored;
+    if (item.lease == nullptr) continue;
+    member.byte_offset = item.byte_offset;
+    member.part = items.size() == 1
+                      ? 0
+                      : indices.try_emplace(item.lease.get(), indices.size())
+                            .first->second;
+    if (member.part < parcel.parts.size()) continue;
+    parcel.parts.push_back(item.lease);
+    if (item.lease->state() == Lease::State::kFresh)
+      TL_RETURN_IF_ERROR(item.lease->Flush());
+  }
+  if (parcel.parts.size() > kMaxMessageBlocks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("The bundle is in %d separate shared blocks; the limit "
+                        "for a message is "
+                        "%d. Put it, and send its ref in the metadata.",
+                        parcel.parts.size(), kMaxMessageBlocks));
+  }
+  return PinForeign(parcel);
+}
+
+absl::Status Outbound::PinForeign(Parcel& parcel) {
+  absl::InlinedVector<std::shared_ptr<Lease>*, 1> foreign;
+  for (std::shared_ptr<Lease>& part : parcel.parts) {
+    if (!IsOwnBuffer(part.get())) foreign.push_back(&part);
+  }
+  if (foreign.empty()) return absl::OkStatus();
+  v1::ClientFrame frame;
+  frame.mutable_stock()->set_sender(id_);
+  for (const std::shared_ptr<Lease>* part : foreign) {
+    (*part)->Convert();
+    v1::Tensor& pin = *frame.mutable_stock()->add_pins();
+    pin.mutable_block()->set_id((*part)->block_id());
+    pin.set_holder((*part)->connection().session());
+    (*part)->set_state(Lease::State::kImmutable);
+  }
+  TL_ASSIGN_OR_RETURN(const Reply reply, link_->Call(*connection_, frame));
+  const std::scoped_lock lock(mutex_);
+  for (int i = 0; std::shared_ptr<Lease>* part : foreign) {
+    const v1::StockResponse::Grant& grant =
+        reply.frame.stock().grants().at(i++);
+    stock_->Add(grant, std::nullopt);
+    *part = MakeRecycled<Lease>(port_, grant.slot(), PlaceOf(grant.block()),
+                                Lease::State::kFresh);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Outbound::Seal(Manifest& manifest, Parcel& parcel,
+                            Deadline& deadline) {
+  for (const std::shared_ptr<Lease>& part : parcel.parts) {
+    manifest.parts.push_back({part->slot(), part->block()});
+  }
+  ManifestBytes& bytes = parcel.description;
+  EncodeManifest(manifest, bytes);
+  const bool fits = bytes.size() <= kDescriptionBytes;
+  if (fits && !parcel.parts.empty()) return absl::OkStatus();
+  if (bytes.size() > kMaxRequestBytes) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The names and shapes in this message take %d bytes; the limit is %d.",
+        bytes.size(), kMaxRequestBytes));
+  }
+  // A message needs a lead even if it has no elements.
+  TL_ASSIGN_OR_RETURN(std::shared_ptr<Lease> lead,
+                      TakeBlock(Device{}, bytes.size(), deadline));
+  if (!fits) {
+    std::memcpy(lead->data(Access::kReadWrite), bytes.data(), bytes.size());
+    EncodeManifest({.kind = Manifest::kSpilled,
+                    .reply_to = manifest.reply_to,
+                    .parts = {{lead->slot(), lead->block()}}},
+                   bytes);
+  }
+  parcel.parts.insert(parcel.parts.begin(), std::move(lead));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Outbound::Publish(const Parcel& parcel,
+                                       const Enclosures& enclosures) {
+  const std::scoped_lock lock(mutex_);
+  TL_ASSIGN_OR_RETURN(const bool room, HasRoom());
+  if (!room) return false;
+  for (const std::shared_ptr<Lease>& part : parcel.parts) {
+    if (part->state() != Lease::State::kFresh) return absl::AbortedError("");
+  }
+  const uint32_t lead = parcel.parts[0]->slot();
+  Describe(ring().descriptions[lead], parcel.description);
+  for (const std::shared_ptr<Lease>& part : parcel.parts) {
+    part->set_state(Lease::State::kImmutable);
+    stock_->Mark(part->slot(), lead);
+  }
+  if (enclosures.on_request != nullptr)
+    (*enclosures.on_request)({writer_->last() + 1, lead});
+  writer_->Publish(lead);
+  return true;
+}
+
+absl::Status Outbound::Send(const Value* value, const SendOptions& options,
+                            Deadline& deadline, const Enclosures& enclosures) {
+  Manifest manifest = {.is_request = enclosures.on_request != nullptr,
+                       .reply_to = enclosures.reply_to,
+                       .meta = options.meta};
+  Items items;
+  std::string error;
+  if (value == nullptr) {
+    manifest.kind = Manifest::kError;
+    manifest.meta = error = EncodeError(*enclosures.error);
+  } else if (const auto* tensor = std::get_if<Tensor>(value)) {
+    items.emplace_back(*tensor, device_);
+    manifest.members.emplace_back();
+  } else {
+    manifest.kind = Manifest::kBundle;
+    for (const auto& [name, member] : std::get<Bundle>(*value)) {
+      items.emplace_back(member, device_);
+      manifest.members.push_back({.name = name});
+    }
+  }
+  Parcel parcel;
+  TL_RETURN_IF_ERROR(Place(items, options, deadline));
+  TL_RETURN_IF_ERROR(Gather(items, manifest, parcel));
+  TL_RETURN_IF_ERROR(Seal(manifest, parcel, deadline));
+  const absl::StatusOr<bool> published =
+      Await(deadline, [&] { return Publish(parcel, enclosures); });
+  if (published.ok() && *published) {
+    WakeReceivers(ring());
+    return absl::OkStatus();
+  }
+  if (published.status() == absl::AbortedError(""))
+    return Send(value, options, deadline, enclosures);
+  return published.ok() ? NoRoom(deadline) : published.status();
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,59 @@
+#include "client/channels/port.h"
+
+#include "common/shm_backend.h"
+#include "common/status.h"
+
+namespace tensorlend::internal {
+namespace {
+
+Patience Briefly() { return {.deadline = Now() + absl::Seconds(10)}; }
+
+}  // namespace
+
+absl::StatusOr<Reply> CallBriefly(Connection& connection,
+                                  v1::ClientFrame& request) {
+  return connection.wire().Call(request, Briefly());
+}
+
+absl::StatusOr<std::unique_ptr<Mapping>> MapControl(Reply reply, size_t size) {
+  if (!reply.fd.valid()) {
+    return absl::ResourceExhaustedError(
+        "Cannot open the channel: this process has too many open files.");
+  }
+  return ShmBackend().Import({.fd = std::move(reply.fd), .size = size},
+                             Access::kReadWrite);
+}
+
+absl::StatusOr<std::shared_ptr<Port>> Port::Open(
+    std::shared_ptr<Connection> connection, uint64_t sender, uint64_t holder,
+    uint32_t row) {
+  v1::ClientFrame request;
+  request.mutable_open_control()->set_ring_of(sender);
+  TL_ASSIGN_OR_RETURN(Reply reply, CallBriefly(*connection, request));
+  std::shared_ptr<Port> port(new Port());
+  TL_ASSIGN_OR_RETURN(port->mapping_,
+                      MapControl(std::move(reply), sizeof(Ring)));
+  port->ring_ = reinterpret_cast<Ring*>(port->mapping_->data());
+  port->connection_ = std::move(connection);
+  port->sender_ = sender;
+  port->holder_ = holder;
+  port->row_ = row;
+  return port;
+}
+
+void Port::Convert(uint32_t slot) {
+  v1::SlotHold hold;
+  hold.set_sender(sender_);
+  hold.set_holder(holder_);
+  hold.set_slot(slot);
+  connection_->AddHold();
+  connection_->wire().Convert(hold);
+}
+
+absl::StatusOr<std::shared_ptr<Segment>> Port::OpenSegment(uint64_t id) {
+  Wire& wire = connection_->wire();
+  if (std::shared_ptr<Segment> known = wire.FindSegment(id)) return known;
+  return wire.OpenSegment(id, Briefly());
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,117 @@
+#include "client/channels/requester.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+
+absl::Status Requester::Admit() {
+  const std::scoped_lock lock(requests_mutex_);
+  TL_RETURN_IF_ERROR(Check());
+  if (admitted_ == kMaxCapacity) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "The sender has its limit of %d requests in progress.", kMaxCapacity));
+  }
+  if (inbox_ == nullptr) {
+    v1::AttachRequest request;
+    request.set_inbox_of(id_);
+    v1::OpenReceiverRequest& receiver = *request.mutable_receiver();
+    receiver.set_channel(channel_);
+    // Only replies that nobody waits for can be this far behind, and a replier
+    // must never be held up.
+    receiver.set_capacity(kMaxCapacity);
+    receiver.set_overflow(v1::OVERFLOW_DROP_OLDEST);
+    auto fresh =
+        std::make_unique<Inbound>(link_, connection_, ReceiverOptions());
+    TL_RETURN_IF_ERROR(fresh->Open(request));
+    inbox_ = std::move(fresh);
+  }
+  ++admitted_;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Requester::Sort(Pending& own) {
+  const std::scoped_lock lock(requests_mutex_);
+  while (!own.reply.has_value()) {
+    Source::Contents reply;
+    TL_ASSIGN_OR_RETURN(const bool taken, inbox_->TakeReply(reply));
+    if (!taken) return false;
+    const auto found = pending_.find(reply.reply_to);
+    if (found == pending_.end() || found->second->reply.has_value()) continue;
+    Pending& owner = *found->second;
+    owner.reply = std::move(reply);
+    if (&owner == &own) break;
+    owner.suspender != nullptr ? owner.suspender->Wake() : inbox_->RingSelf();
+  }
+  return true;
+}
+
+absl::Status Requester::AwaitReply(Pending& pending, Deadline& deadline) {
+  // Being done with a request rings no bell, so that is looked for now and
+  // then.
+  bool done = false;
+  const auto look = [&] {
+    done = ring().IsDone(ring().census, *pending.message);
+  };
+  const absl::FunctionRef<void()> patrol = look;
+  Watcher* const inbox = inbox_.get();
+  TL_ASSIGN_OR_RETURN(const bool answered,
+                      Retry({{&inbox, 1}, &spinner_, &patrol}, deadline,
+                            [&]() -> absl::StatusOr<bool> {
+                              // A receiver replies before it is done, so this
+                              // look is the last.
+                              absl::StatusOr<bool> sorted = Sort(pending);
+                              if (!done || !sorted.ok() || *sorted)
+                                return sorted;
+                              TL_RETURN_IF_ERROR(Check());
+                              return absl::UnavailableError(absl::StrFormat(
+                                  "The request on %s will have no reply: it "
+                                  "was dropped, or its receiver "
+                                  "ended or let it go without one.",
+                                  Quote(channel_)));
+                            }));
+  if (answered) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      absl::StrFormat("No reply came on %s within %s.", Quote(channel_),
+                      absl::FormatDuration(deadline.timeout())));
+}
+
+absl::StatusOr<Value> Requester::Request(const Value& value,
+                                         const SendOptions& options) {
+  TL_RETURN_IF_ERROR(Admit());
+  Pending pending;
+  const auto enrol = [&](RingEntry message) {
+    const std::scoped_lock lock(requests_mutex_);
+    pending.message = message;
+    pending_[message.seq] = &pending;
+  };
+  const absl::FunctionRef<void(RingEntry)> on_request = enrol;
+  Deadline deadline(options.timeout);
+  absl::Status status =
+      Send(&value, options, deadline, {.on_request = &on_request});
+  if (status.ok()) status = AwaitReply(pending, deadline);
+
+  const std::scoped_lock lock(requests_mutex_);
+  --admitted_;
+  if (!pending.message.has_value()) return status;
+  pending_.erase(pending.message->seq);
+  if (!status.ok()) {
+    ring().descriptions[pending.message->slot].abandoned = pending.message->seq;
+    return status;
+  }
+  TL_RETURN_IF_ERROR(pending.reply->error);
+  return *std::move(pending.reply->value);
+}
+
+absl::Status Requester::Close(Ending ending) {
+  // The inbox first: the daemon would otherwise call it deleted.
+  std::unique_lock lock(requests_mutex_);
+  if (inbox_ != nullptr) inbox_->Close({}).IgnoreError();
+  lock.unlock();
+  return Detach(ending);
+}
+
+}  // namespace tensorlend::internal

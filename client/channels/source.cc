@@ -1,0 +1,149 @@
+#include "client/channels/source.h"
+
+#include <tuple>
+#include <utility>
+
+#include "client/recycler.h"
+#include "common/backends.h"
+#include "common/status.h"
+
+namespace tensorlend::internal {
+
+Source::~Source() {
+  if (generation_ != ForkGeneration()) std::ignore = replier_.release();
+}
+
+std::optional<Ticket> Source::FindOffer() {
+  const uint64_t offers = ring().lanes[place_.lane].offers;
+  if (offers == offers_) return std::nullopt;
+  std::optional<Ticket> offer = ring().FindOffer(ring().census, place_.lane);
+  if (!offer.has_value()) offers_ = offers;
+  return offer;
+}
+
+bool Source::HasMessage() {
+  return ring().HasNext(place_.lane) || FindOffer().has_value();
+}
+
+std::optional<Ticket> Source::ClaimOne() {
+  while (std::optional<Ticket> offer = FindOffer()) {
+    if (ring().Amend(place_.lane, *offer, place_.member, Claim::kAck))
+      return offer;
+  }
+  return ring().ClaimNext(place_.lane, place_.member);
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> Source::OpenPart(
+    const Manifest::Part& part, Device& as) {
+  port_->Hold(part.slot);
+  auto lease = MakeRecycled<Lease>(port_, part.slot, part.block,
+                                   Lease::State::kImmutable);
+  absl::StatusOr<std::shared_ptr<Segment>> segment =
+      port_->OpenSegment(part.block.segment_id);
+  if (!segment.ok())
+    return IsNotFound(segment.status()) ? DamagedRing() : segment.status();
+  if (as != Device{} || !HostReaches((*segment)->device()))
+    as = (*segment)->device();
+  TL_RETURN_IF_ERROR(lease->Map(Access::kRead, as, *std::move(segment)));
+  return lease;
+}
+
+absl::Status Source::OpenValue(Manifest& manifest, Contents& out) {
+  absl::InlinedVector<std::shared_ptr<Lease>, 1> leases(manifest.parts.size());
+  std::vector<Bundle::Member> members;
+  for (Manifest::Member& member : manifest.members) {
+    TensorState state = {.view = {.spec = std::move(member.spec)},
+                         .readonly = true,
+                         .byte_offset = member.byte_offset,
+                         .origin = place_.link->origin()};
+    if (Device& device = state.view.spec.device; state.view.spec.nbytes > 0) {
+      std::shared_ptr<Lease>& lease = leases[member.part];
+      if (lease == nullptr) {
+        TL_ASSIGN_OR_RETURN(lease,
+                            OpenPart(manifest.parts[member.part], device));
+      } else if (device != Device{} || !HostReaches(lease->device())) {
+        device = lease->device();
+      }
+      state.lease =
+          manifest.kind == Manifest::kTensor ? std::move(lease) : lease;
+    }
+    if (manifest.kind == Manifest::kTensor) {
+      if (!manifest.meta.empty()) state.meta = manifest.meta;
+      out.value.emplace(TensorState::Wrap(std::move(state)));
+      return absl::OkStatus();
+    }
+    members.emplace_back(member.name, TensorState::Wrap(std::move(state)));
+  }
+  out.value.emplace(Bundle(std::move(members), "", std::string(manifest.meta)));
+  return absl::OkStatus();
+}
+
+absl::Status Source::Unpack(Ticket& ticket, Contents& out) {
+  ManifestBytes bytes;
+  Manifest manifest;
+  absl::Status status = DecodeManifest(ring().descriptions[ticket.slot].bytes,
+                                       kDescriptionBytes, bytes, manifest);
+  out.reply_to = manifest.reply_to;
+  if (status.ok() && manifest.kind == Manifest::kSpilled) {
+    Device cpu;
+    TL_ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lead,
+                        OpenPart(manifest.parts[0], cpu));
+    if (cpu != Device{}) return DamagedRing();
+    status = DecodeManifest(lead->data(Access::kRead), lead->block().size,
+                            bytes, manifest);
+  }
+  if (!status.ok()) return status;
+  if (manifest.kind == Manifest::kError) {
+    out.error = DecodeError(manifest.meta);
+    return absl::OkStatus();
+  }
+  TL_RETURN_IF_ERROR(OpenValue(manifest, out));
+  if (manifest.is_request) {
+    ring().Amend(place_.lane, ticket, place_.member,
+                 Claim::kAck | Claim::kReply);
+  }
+  return absl::OkStatus();
+}
+
+void Source::Discharge(const Receipt& receipt, uint32_t duties) {
+  if (generation_ != ForkGeneration()) return;
+  ring().Discharge(place_.lane, {receipt.slot, Claim::From(receipt.claim)},
+                   duties);
+}
+
+absl::Status Source::SendReply(const Enclosures& enclosures, const Value* value,
+                               const SendOptions& options) {
+  std::unique_lock lock(replier_mutex_);
+  if (replier_ == nullptr) {
+    v1::AttachRequest request;
+    request.set_inbox_of(id());
+    request.mutable_sender()->set_backlog(0);
+    auto fresh = std::make_unique<Outbound>(place_.link, place_.connection,
+                                            SenderOptions());
+    TL_RETURN_IF_ERROR(fresh->Open(request));
+    replier_ = std::move(fresh);
+  }
+  lock.unlock();
+  Deadline deadline(options.timeout);
+  return replier_->Send(value, options, deadline, enclosures);
+}
+
+absl::Status Source::Reply(const Receipt& request, const Value* value,
+                           const absl::Status& error,
+                           const SendOptions& options) {
+  if (generation_ != ForkGeneration()) {
+    return absl::FailedPreconditionError(
+        "Only the process that received a request can reply, not its forked "
+        "child.");
+  }
+  const Seq seq = Claim::From(request.claim).seq;
+  if (ring().descriptions[request.slot].abandoned != seq) {
+    absl::Status status = SendReply({&error, seq}, value, options);
+    // The inbox goes with its owner.
+    if (!status.ok() && !IsNotFound(status)) return status;
+  }
+  Discharge(request, Claim::kReply | (place_.auto_ack ? Claim::kAck : 0));
+  return absl::OkStatus();
+}
+
+}  // namespace tensorlend::internal

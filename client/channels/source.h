@@ -1,0 +1,78 @@
+#ifndef TENSORLEND_CLIENT_CHANNELS_SOURCE_H_
+#define TENSORLEND_CLIENT_CHANNELS_SOURCE_H_
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "client/channels/outbound.h"
+
+namespace tensorlend::internal {
+
+// A receiver's end of one sender's ring. Its messages keep it.
+class Source final : public MessageSource {
+ public:
+  struct Place {
+    std::shared_ptr<Link> link;
+    std::shared_ptr<Connection> connection;
+    uint32_t lane = 0;
+    uint32_t member = 0;
+    bool auto_ack = true;
+  };
+  // What a claimed message turned out to hold.
+  struct Contents {
+    std::optional<Value> value;  // None for an error that was replied.
+    absl::Status error;
+    Seq reply_to = 0;
+  };
+
+  Source(Place place, std::shared_ptr<Port> port, std::string sender)
+      : place_(std::move(place)),
+        port_(std::move(port)),
+        sender_(std::move(sender)) {}
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  ~Source() override;
+
+  Ring& ring() const { return port_->ring(); }
+  uint64_t id() const { return port_->sender(); }
+
+  // The receiver calls these three under its lock.
+  bool HasMessage();
+  std::optional<Ticket> ClaimOne();
+  // Makes views of a claimed message. Sets `reply_to` even if that fails.
+  absl::Status Unpack(Ticket& ticket, Contents& out);
+
+  const std::string& sender() const override { return sender_; }
+  void Ack(const Receipt& receipt) override { Discharge(receipt, Claim::kAck); }
+  void Decline(const Receipt& request) override {
+    Discharge(request, Claim::kReply);
+  }
+  absl::Status Reply(const Receipt& request, const Value* value,
+                     const absl::Status& error,
+                     const SendOptions& options) override;
+
+ private:
+  std::optional<Ticket> FindOffer();
+  absl::StatusOr<std::shared_ptr<Lease>> OpenPart(const Manifest::Part& part,
+                                                  Device& as);
+  absl::Status OpenValue(Manifest& manifest, Contents& out);
+  void Discharge(const Receipt& receipt, uint32_t duties);
+  absl::Status SendReply(const Enclosures& enclosures, const Value* value,
+                         const SendOptions& options);
+
+  const int generation_ = ForkGeneration();
+  const Place place_;
+  const std::shared_ptr<Port> port_;
+  const std::string sender_;
+  // As of the last search that found none. The first look always searches.
+  std::optional<uint64_t> offers_;
+
+  std::mutex replier_mutex_;
+  std::unique_ptr<Outbound> replier_;  // To the sender's inbox. Set once.
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_CLIENT_CHANNELS_SOURCE_H_

@@ -1,0 +1,23 @@
+// Reads and checks the options that a channel is opened with.
+#ifndef TENSORLEND_COMMON_CHANNELS_OPTIONS_H_
+#define TENSORLEND_COMMON_CHANNELS_OPTIONS_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "common/channels/words.h"
+#include "tensorlend/v1/ring.pb.h"
+
+namespace tensorlend::internal {
+
+absl::Status CheckChannelName(std::string_view name);
+absl::Status CheckAttach(const v1::AttachRequest& request);
+
+// These apply the defaults.
+uint32_t BacklogOf(const v1::OpenSenderRequest& request);
+Rule RuleOf(const v1::OpenReceiverRequest& request);
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_COMMON_CHANNELS_OPTIONS_H_

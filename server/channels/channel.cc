@@ -1,0 +1,353 @@
+#include "server/channels/channel.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/strings/str_format.h"
+#include "common/bounds.h"
+#include "common/shm_backend.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+using Phase = Endpoint::Phase;
+using std::views::values;
+
+// One lane is kept free, for the backlog that follows the last group.
+constexpr uint32_t kMaxGroups = Ring::kLanes - 1;
+constexpr Rule kDiscard = {.capacity = 0, .lossy = true};
+
+template <typename Set>
+uint32_t FirstMissing(const Set& taken) {
+  uint32_t index = 0;
+  while (taken.contains(index)) ++index;
+  return index;
+}
+
+std::string FormatRule(Rule rule) {
+  return absl::StrFormat("capacity %d and overflow \"%s\"", rule.capacity,
+                         rule.lossy ? "drop_oldest" : "block");
+}
+
+bool IsOpen(const Endpoint& endpoint) { return endpoint.phase == Phase::kOpen; }
+
+void Assign(Bell& bell, Endpoint& endpoint) {
+  endpoint.bell = &bell;
+  bell.evicted = 0;
+  bell.endpoint = endpoint.id;
+}
+
+}  // namespace
+
+void Endpoint::Ring() const {
+  bell->Ring([this] {
+    return !eventfd.valid() || eventfd_write(eventfd.get(), 1) == 0;
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Channel>> Channel::Create(std::string name) {
+  ShmBackend backend;
+  const uint64_t size = RoundUp(sizeof(Board), backend.granularity());
+  TL_ASSIGN_OR_RETURN(std::unique_ptr<Region> region, backend.Create(size));
+  TL_RETURN_IF_ERROR(region->Commit(0, size));
+  std::unique_ptr<Channel> channel(
+      new Channel(std::move(name), std::move(region)));
+  channel->KeepBacklog();
+  return channel;
+}
+
+Endpoint& Channel::at(EndpointId id) {
+  const auto sender = senders_.find(id);
+  return sender != senders_.end() ? sender->second : receivers_.at(id);
+}
+
+void Channel::OpenLane(const Endpoint& sender, uint32_t lane) const {
+  const Group& group = groups_.at(lane);
+  const bool backlog = group.kind == Group::kBacklog;
+  if (backlog && sender.backlog == 0) return;
+  sender.outlet->ring().OpenLane(lane,
+                                 backlog ? Rule{sender.backlog} : group.rule);
+}
+
+absl::StatusOr<Endpoint*> Channel::AddSender(Endpoint endpoint) {
+  if (senders_.size() >= kMaxSenders) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "The channel %s has its limit of %d senders, counting those that have "
+        "closed with messages undelivered.",
+        Quote(name_), kMaxSenders));
+  }
+  std::set<std::string_view> names;
+  for (const Endpoint& other : values(senders_)) {
+    if (IsOpen(other)) names.insert(other.name);
+  }
+  const std::string stem = endpoint.name;
+  for (int copy = 2; names.contains(endpoint.name); ++copy) {
+    endpoint.name = absl::StrCat(stem, "#", copy);
+  }
+  uint32_t members = 0;
+  for (const Endpoint& receiver : values(receivers_)) {
+    members = std::max(members, receiver.member + 1);
+  }
+  TL_ASSIGN_OR_RETURN(endpoint.outlet, Outlet::Create());
+  TL_RETURN_IF_ERROR(
+      endpoint.outlet->Reserve(groups_.rbegin()->first + 2, members));
+  Assign(endpoint.outlet->ring().bell, endpoint);
+  for (const auto& [lane, group] : groups_) OpenLane(endpoint, lane);
+  Endpoint& added = senders_[endpoint.id] = std::move(endpoint);
+  ++board().version;
+  Announce();
+  return &added;
+}
+
+absl::StatusOr<uint32_t> Channel::ChooseLane(const std::string& group,
+                                             Rule rule) const {
+  for (const auto& [lane, existing] : groups_) {
+    if (existing.kind == Group::kBacklog) return lane;
+    if (existing.kind != Group::kNamed || existing.name != group) continue;
+    if (existing.members == 0 || existing.rule == rule) return lane;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The group %s has %s, and this receiver asks for %s. Members must "
+        "agree.",
+        Quote(group), FormatRule(existing.rule), FormatRule(rule)));
+  }
+  if (groups_.size() < kMaxGroups) return FirstMissing(groups_);
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "The channel %s has its limit of %d groups; a receiver with none counts "
+      "as one.",
+      Quote(name_), kMaxGroups));
+}
+
+absl::StatusOr<Endpoint*> Channel::AddReceiver(Endpoint endpoint,
+                                               const std::string& group,
+                                               Rule rule) {
+  if (receivers_.size() >= Ring::kMembers) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("The channel %s has its limit of %d receivers.",
+                        Quote(name_), Ring::kMembers));
+  }
+  std::set<uint32_t> members;
+  for (const Endpoint& other : values(receivers_)) members.insert(other.member);
+  endpoint.member = FirstMissing(members);
+  TL_ASSIGN_OR_RETURN(endpoint.lane, ChooseLane(group, rule));
+  for (const Endpoint& sender : values(senders_)) {
+    // With a lane to spare, so that KeepBacklog cannot fail.
+    TL_RETURN_IF_ERROR(
+        sender.outlet->Reserve(endpoint.lane + 2, endpoint.member + 1));
+  }
+  Group& joined = groups_[endpoint.lane];
+  const bool changed = joined.members++ == 0;
+  joined.kind = group.empty() ? Group::kUnnamed : Group::kNamed;
+  joined.name = group;
+  joined.rule = rule;
+  for (const Endpoint& sender : values(senders_)) {
+    Ring& ring = sender.outlet->ring();
+    if (!ring.RuleOf(endpoint.lane).open) {
+      OpenLane(sender, endpoint.lane);
+    } else if (changed) {
+      ring.ChangeRule(endpoint.lane, rule);
+    }
+  }
+  Assign(board().bells[endpoint.member], endpoint);
+  Endpoint& added = receivers_[endpoint.id] = std::move(endpoint);
+  Announce();
+  return &added;
+}
+
+void Channel::Evict(Endpoint& endpoint) {
+  if (!IsOpen(endpoint)) return;
+  endpoint.phase = Phase::kEvicted;
+  endpoint.bell->evicted = 1;
+  if (endpoint.is_sender()) {
+    endpoint.outlet->Disuse();
+  } else if (groups_.at(endpoint.lane).kind == Group::kUnnamed) {
+    DeleteLane(endpoint.lane);
+  }
+  Announce();
+}
+
+void Channel::Close(Endpoint& endpoint, bool finish) {
+  const Phase was = std::exchange(endpoint.phase, Phase::kClosed);
+  if (was == Phase::kClosed) return;
+  if (endpoint.is_sender()) {
+    endpoint.outlet->Seal();
+    if (finish && was == Phase::kOpen) ++finished_;
+    return Announce();
+  }
+  Group& group = groups_.at(endpoint.lane);
+  --group.members;
+  if (group.kind != Group::kNamed) {
+    DeleteLane(endpoint.lane);
+    return Announce();
+  }
+  uint64_t given_up = 0;
+  for (const Endpoint& sender : values(senders_)) {
+    given_up += sender.outlet->ring().Repossess(sender.outlet->census(),
+                                                endpoint.lane, endpoint.member);
+  }
+  group.dropped += given_up;
+  LOG_IF(WARNING, given_up > 0)
+      << "Group " << Quote(group.name) << " of channel " << Quote(name_)
+      << " gives up on " << given_up << " messages that "
+      << kMaxRedeliveries + 1
+      << " receivers did not acknowledge, the last being "
+      << Quote(endpoint.name) << '.';
+  Announce();
+}
+
+void Channel::Bury(Endpoint& endpoint) {
+  Close(endpoint, /*finish=*/false);
+  if (endpoint.is_sender()) return endpoint.outlet->ClearRow(kSenderRow);
+  for (const Endpoint& sender : values(senders_)) {
+    sender.outlet->ClearRow(endpoint.row());
+  }
+}
+
+void Channel::DeleteLane(uint32_t lane) {
+  Group& group = groups_.at(lane);
+  if (group.kind != Group::kDeleted) past_dropped_ += Dropped(lane);
+  group.kind = Group::kDeleted;
+  group.rule = kDiscard;
+  // First, so that no message falls between the two.
+  KeepBacklog();
+  // An evicted member may still claim, and only an open lane protects that.
+  for (const Endpoint& sender : values(senders_)) {
+    Ring& ring = sender.outlet->ring();
+    group.members > 0 ? ring.ChangeRule(lane, kDiscard) : ring.CloseLane(lane);
+  }
+  if (group.members == 0) groups_.erase(lane);
+}
+
+void Channel::KeepBacklog() {
+  if (deleted_ || !std::ranges::all_of(values(groups_), [](const Group& group) {
+        return group.kind == Group::kDeleted;
+      })) {
+    return;
+  }
+  // The stream that the last group read is over.
+  if (std::ranges::none_of(values(senders_), IsOpen)) finished_ = 0;
+  const uint32_t lane = FirstMissing(groups_) % Ring::kLanes;
+  if (!groups_.try_emplace(lane).second) return;  // Until a lane is free.
+  for (const Endpoint& sender : values(senders_)) {
+    sender.outlet->Reserve(lane + 1, 0).IgnoreError();
+    OpenLane(sender, lane);
+  }
+}
+
+absl::Status Channel::DeleteGroup(std::string_view name) {
+  for (const auto& [lane, group] : groups_) {
+    if (group.kind != Group::kNamed || group.name != name) continue;
+    for (Endpoint& receiver : values(receivers_)) {
+      if (receiver.lane == lane) Evict(receiver);
+    }
+    DeleteLane(lane);
+    Announce();
+    return absl::OkStatus();
+  }
+  return absl::NotFoundError(absl::StrFormat(
+      "The channel %s has no group named %s.", Quote(name_), Quote(name)));
+}
+
+void Channel::Delete() {
+  deleted_ = true;
+  for (Endpoint& sender : values(senders_)) Evict(sender);
+  for (Endpoint& receiver : values(receivers_)) Evict(receiver);
+  for (auto next = groups_.begin(); next != groups_.end();) {
+    DeleteLane((next++)->first);
+  }
+}
+
+std::vector<EndpointId> Channel::Tidy() {
+  std::vector<EndpointId> forgotten;
+  std::erase_if(senders_, [&](const auto& entry) {
+    const Endpoint& sender = entry.second;
+    sender.outlet->Sweep();
+    if (sender.phase != Phase::kClosed || !sender.outlet->empty()) return false;
+    const Ring& ring = sender.outlet->ring();
+    past_sent_ += ring.head;
+    for (auto& [lane, group] : groups_) {
+      if (ring.RuleOf(lane).open) group.dropped += ring.lanes[lane].dropped;
+    }
+    forgotten.push_back(sender.id);
+    return true;
+  });
+  if (!forgotten.empty()) {
+    ++board().version;
+    RingBoard();
+  }
+  std::erase_if(receivers_, [&](const auto& entry) {
+    const Endpoint& receiver = entry.second;
+    if (receiver.phase != Phase::kClosed) return false;
+    for (const Endpoint& sender : values(senders_)) {
+      if (sender.outlet->HasHolds(receiver.row())) return false;
+    }
+    forgotten.push_back(receiver.id);
+    return true;
+  });
+  return forgotten;
+}
+
+bool Channel::worth_keeping() const {
+  return !senders_.empty() || !receivers_.empty() ||
+         (!deleted_ && finished_ > 0) ||
+         std::ranges::any_of(values(groups_), [](const Group& group) {
+           return group.kind == Group::kNamed;
+         });
+}
+
+void Channel::RingBoard() const {
+  for (const Endpoint& receiver : values(receivers_)) receiver.Ring();
+}
+
+void Channel::Announce() const {
+  board().finished_and_open = uint64_t{finished_} << 32 |
+                              std::ranges::count_if(values(senders_), IsOpen);
+  RingBoard();
+  for (const Endpoint& sender : values(senders_)) sender.Ring();
+}
+
+uint64_t Channel::Dropped(uint32_t lane) const {
+  uint64_t dropped = groups_.at(lane).dropped;
+  for (const Endpoint& sender : values(senders_)) {
+    const Ring& ring = sender.outlet->ring();
+    if (ring.RuleOf(lane).open) dropped += ring.lanes[lane].dropped;
+  }
+  return dropped;
+}
+
+void Channel::WriteStats(v1::StatsResponse::ChannelStats& out) const {
+  out.set_name(name_);
+  out.set_senders(std::ranges::count_if(values(senders_), IsOpen));
+  out.set_receivers(std::ranges::count_if(values(receivers_), IsOpen));
+  out.set_sent(past_sent_);
+  out.set_dropped(past_dropped_);
+  for (const Endpoint& sender : values(senders_)) {
+    out.set_sent(out.sent() + sender.outlet->ring().head);
+  }
+  for (const auto& [lane, group] : groups_) {
+    if (group.kind == Group::kDeleted) continue;
+    uint64_t depth = 0;
+    for (const Endpoint& sender : values(senders_)) {
+      const Ring& ring = sender.outlet->ring();
+      if (ring.RuleOf(lane).open) {
+        depth += ring.Depth(sender.outlet->census(), lane);
+      }
+    }
+    out.set_depth(std::max(out.depth(), depth));
+    if (group.kind == Group::kBacklog) continue;
+    v1::StatsResponse::GroupStats& stats = *out.add_groups();
+    stats.set_name(group.name);
+    stats.set_receivers(group.members);
+    stats.set_depth(depth);
+    stats.set_dropped(Dropped(lane));
+    out.set_dropped(out.dropped() + stats.dropped());
+  }
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,355 @@
+#include "server/channels/channels.h"
+
+#include <sys/eventfd.h>
+
+#include <cerrno>
+#include <ranges>
+
+#include "absl/strings/str_format.h"
+#include "common/bounds.h"
+#include "common/channels/options.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+using std::views::values;
+
+absl::Status NoEndpoint() {
+  return absl::NotFoundError(
+      "The sender or receiver is closed, or its channel has been deleted.");
+}
+
+}  // namespace
+
+absl::Status Channels::CheckRoom() const {
+  uint64_t bytes = channels_.size() * sizeof(Board);
+  for (const Record& record : values(channels_)) {
+    for (const Endpoint& sender : values(record.channel->senders())) {
+      bytes += sender.outlet->control_bytes();
+    }
+  }
+  if (bytes < options_.control_limit_bytes &&
+      endpoints_.size() < kMaxEndpoints && channels_.size() < kMaxChannels) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "The daemon has %d channels and %d senders and receivers, whose rings "
+      "take %s. The limits are %d, %d and %s. Close or delete some.",
+      channels_.size(), endpoints_.size(), FormatBytes(bytes), kMaxChannels,
+      kMaxEndpoints, FormatBytes(options_.control_limit_bytes)));
+}
+
+absl::StatusOr<Channel*> Channels::Open(SessionId session,
+                                        const v1::AttachRequest& request) {
+  Key key = {request.has_sender() ? request.sender().channel()
+                                  : request.receiver().channel(),
+             request.inbox_of()};
+  std::string name = key.first;
+  if (key.second != 0) {
+    key.first.clear();
+    // Only its owner makes an inbox.
+    if (request.has_sender() && !by_key_.contains(key)) return NoEndpoint();
+    if (request.has_receiver()) {
+      TL_ASSIGN_OR_RETURN(const Found owner, FindSender(key.second, session));
+      name = owner.channel.name();
+    }
+  }
+  if (const auto known = by_key_.find(key); known != by_key_.end()) {
+    Tidy(*known->second);
+  }
+  if (!CheckRoom().ok()) {
+    Tidy();
+    TL_RETURN_IF_ERROR(CheckRoom());
+  }
+  if (const auto known = by_key_.find(key); known != by_key_.end()) {
+    return known->second;
+  }
+  TL_ASSIGN_OR_RETURN(std::unique_ptr<Channel> fresh,
+                      Channel::Create(std::move(name)));
+  Channel* channel = by_key_[key] = fresh.get();
+  channels_[channel] = {std::move(fresh), std::move(key)};
+  return channel;
+}
+
+absl::StatusOr<Channels::Found> Channels::Attach(
+    SessionId session, const v1::AttachRequest& request) {
+  TL_RETURN_IF_ERROR(CheckAttach(request));
+  TL_ASSIGN_OR_RETURN(const Session* owner, sessions_.Find(session));
+  if (owner->ended() || stopped_) {
+    return absl::FailedPreconditionError("The session has ended.");
+  }
+  TL_ASSIGN_OR_RETURN(Channel * channel, Open(session, request));
+  Endpoint endpoint = {.id = loop_.NextId(),
+                       .session = session,
+                       .name = owner->name(),
+                       .backlog = BacklogOf(request.sender())};
+  const absl::StatusOr<Endpoint*> added =
+      request.has_sender() ? channel->AddSender(std::move(endpoint))
+                           : channel->AddReceiver(std::move(endpoint),
+                                                  request.receiver().group(),
+                                                  RuleOf(request.receiver()));
+  if (!added.ok()) {
+    Tidy(*channel);
+    return added.status();
+  }
+  endpoints_[(*added)->id] = {channel, session};
+  by_session_.emplace(session, (*added)->id);
+  return Found{*channel, **added};
+}
+
+absl::StatusOr<Channels::Found> Channels::Find(EndpointId id,
+                                               std::optional<SessionId> owner) {
+  const auto found = endpoints_.find(id);
+  if (found == endpoints_.end()) return NoEndpoint();
+  const auto [channel, session] = found->second;
+  if (owner.value_or(session) != session) return NoEndpoint();
+  return Found{*channel, channel->at(id)};
+}
+
+absl::StatusOr<Channels::Found> Channels::FindSender(EndpointId id,
+                                                     SessionId owner) {
+  TL_ASSIGN_OR_RETURN(const Found found, Find(id, owner));
+  if (!found.endpoint.is_sender() ||
+      found.endpoint.phase != Endpoint::Phase::kOpen) {
+    return NoEndpoint();
+  }
+  return found;
+}
+
+absl::StatusOr<UniqueFd> Channels::OpenControl(
+    const v1::OpenControlRequest& request) {
+  TL_ASSIGN_OR_RETURN(
+      const Found found,
+      Find(request.has_ring_of() ? request.ring_of() : request.bell_of()));
+  Endpoint& endpoint = found.endpoint;
+  if (request.has_ring_of()) {
+    if (!endpoint.is_sender()) return NoEndpoint();
+    TL_ASSIGN_OR_RETURN(RegionHandle handle,
+                        endpoint.outlet->region().Export());
+    return std::move(handle.fd);
+  }
+  if (!endpoint.eventfd.valid()) {
+    endpoint.eventfd.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!endpoint.eventfd.valid()) {
+      return absl::ErrnoToStatus(errno, "The daemon cannot make an eventfd");
+    }
+  }
+  // In case the caller, who may want to ring it, has no room for a descriptor.
+  endpoint.Ring();
+  return endpoint.eventfd.Duplicate();
+}
+
+absl::StatusOr<v1::ListSendersResponse> Channels::ListSenders(
+    SessionId session, EndpointId receiver) {
+  TL_ASSIGN_OR_RETURN(const Found found, Find(receiver, session));
+  v1::ListSendersResponse response;
+  for (const Endpoint& sender : values(found.channel.senders())) {
+    v1::ListSendersResponse::Sender& out = *response.add_senders();
+    out.set_endpoint(sender.id);
+    out.set_name(sender.name);
+  }
+  return response;
+}
+
+absl::StatusOr<v1::StockResponse> Channels::Fill(SessionId session,
+                                                 EndpointId sender,
+                                                 const Blocks& blocks,
+                                                 bool stock) {
+  TL_ASSIGN_OR_RETURN(const Found found, FindSender(sender, session));
+  Outlet& outlet = *found.endpoint.outlet;
+  ScheduleSweep();
+  v1::StockResponse response;
+  response.set_sender(sender);
+  for (const BlockPtr& block : blocks) {
+    const bool held = !stock || response.grants().empty();
+    const absl::StatusOr<Outlet::Grant> grant = outlet.Fill(block, stock, held);
+    if (!grant.ok() && !held) break;
+    if (!grant.ok()) {
+      for (const auto& earlier : response.grants()) {
+        outlet.ring().Release(kSenderRow, earlier.slot());
+      }
+      return grant.status();
+    }
+    v1::StockResponse::Grant& out = *response.add_grants();
+    out.set_slot(grant->slot);
+    out.set_state(grant->state.word());
+    out.set_held(held);
+    WriteBlock(*block, *out.mutable_block());
+  }
+  return response;
+}
+
+void Channels::Convert(SessionId session, const v1::SlotHold& hold) {
+  const absl::StatusOr<Found> holder = Find(hold.holder(), session);
+  const absl::StatusOr<Found> sender = Find(hold.sender());
+  const absl::StatusOr<Session*> owner = sessions_.Find(session);
+  if (!holder.ok() || !sender.ok() || !owner.ok() ||
+      &holder->channel != &sender->channel || !sender->endpoint.is_sender() ||
+      (holder->endpoint.is_sender() && hold.holder() != hold.sender())) {
+    return;
+  }
+  if (const BlockPtr block =
+          sender->endpoint.outlet->Pin(holder->endpoint.row(), hold.slot())) {
+    (*owner)->Hold(block);
+  }
+}
+
+absl::Status Channels::Close(SessionId session, EndpointId id, bool finish) {
+  if (stopped_) return absl::OkStatus();
+  TL_ASSIGN_OR_RETURN(const Found found, Find(id, session));
+  found.channel.Close(found.endpoint, finish);
+  Tidy(found.channel);
+  Delete(Key{"", id});
+  return absl::OkStatus();
+}
+
+void Channels::Delete(const Key& key) {
+  const auto node = by_key_.extract(key);
+  if (!node) return;
+  Channel& channel = *node.mapped();
+  channels_.at(&channel).key.reset();
+  channel.Delete();
+  Tidy(channel);
+}
+
+absl::Status Channels::Delete(const v1::DeleteChannelRequest& request) {
+  TL_RETURN_IF_ERROR(CheckChannelName(request.channel()));
+  const Key key = {request.channel(), 0};
+  const auto found = by_key_.find(key);
+  if (found == by_key_.end()) {
+    return absl::NotFoundError(absl::StrFormat("There is no channel named %s.",
+                                               Quote(request.channel())));
+  }
+  if (request.group().empty()) {
+    Delete(key);
+    return absl::OkStatus();
+  }
+  TL_RETURN_IF_ERROR(found->second->DeleteGroup(request.group()));
+  Tidy(*found->second);
+  return absl::OkStatus();
+}
+
+std::vector<EndpointId> Channels::OwnedBy(SessionId session) const {
+  std::vector<EndpointId> ids;
+  for (auto next = by_session_.lower_bound({session, 0});
+       !stopped_ && next != by_session_.end() && next->first == session;
+       ++next) {
+    ids.push_back(next->second);
+  }
+  return ids;
+}
+
+void Channels::EndSession(SessionId session) {
+  for (const EndpointId id : OwnedBy(session)) {
+    if (const auto found = Find(id); found.ok()) {
+      found->channel.Evict(found->endpoint);
+      Delete(Key{"", id});
+    }
+  }
+}
+
+void Channels::CloseSession(SessionId session) {
+  for (const EndpointId id : OwnedBy(session)) {
+    if (const auto found = Find(id); found.ok()) {
+      found->channel.Bury(found->endpoint);
+      Tidy(found->channel);
+      Delete(Key{"", id});
+    }
+  }
+}
+
+bool Channels::Recall(Device device) {
+  bool more = false;
+  for (const Record& record : values(channels_)) {
+    for (const Endpoint& sender : values(record.channel->senders())) {
+      sender.outlet->Recall(device);
+      more |= !sender.outlet->empty();
+    }
+  }
+  return more;
+}
+
+void Channels::Tidy(Channel& channel) {
+  for (const EndpointId id : channel.Tidy()) {
+    by_session_.erase({endpoints_.extract(id).mapped().second, id});
+  }
+  if (channel.worth_keeping()) return;
+  const auto node = channels_.extract(&channel);
+  if (node.mapped().key.has_value()) by_key_.erase(*node.mapped().key);
+}
+
+void Channels::Tidy() {
+  // Twice: a forwarded message keeps a slot of the channel that it came from.
+  for (int pass = 0; pass < 2 && !stopped_; ++pass) {
+    for (auto next = channels_.begin(); next != channels_.end();) {
+      Tidy(*(next++)->first);
+    }
+  }
+}
+
+void Channels::ScheduleSweep() {
+  if (sweep_timer_.has_value() || stopped_) return;
+  sweep_timer_ = loop_.At(Now() + options_.idle_time, [this] {
+    sweep_timer_.reset();
+    for (const Record& record : values(channels_)) {
+      for (const Endpoint& sender : values(record.channel->senders())) {
+        sender.outlet->SweepStale();
+        if (!sender.outlet->empty()) ScheduleSweep();
+      }
+    }
+    Tidy();
+  });
+}
+
+ChannelUsage Channels::Usage(std::optional<Device> device) const {
+  ChannelUsage usage;
+  for (const Record& record : values(channels_)) {
+    Channel& channel = *record.channel;
+    for (const Endpoint& sender : values(channel.senders())) {
+      sender.outlet->ForEach([&](uint32_t slot, const Block& block, bool idle) {
+        if (device.value_or(block.device()) != block.device()) return;
+        const uint64_t size = block.extent().size;
+        (idle ? usage.idle_stock[block.device()]
+              : usage.channels[channel.name()]) += size;
+        if (idle) return;
+        const auto count = [&](const Endpoint& holder) {
+          if (sender.outlet->ring().holds[holder.row()][slot] == 0) return;
+          ++usage.sessions[holder.session].holds;
+          usage.sessions[holder.session].bytes += size;
+        };
+        count(sender);
+        for (const Endpoint& other : values(channel.receivers())) count(other);
+      });
+    }
+  }
+  return usage;
+}
+
+void Channels::WriteStats(const ChannelUsage& usage,
+                          v1::StatsResponse& out) const {
+  // With the clients, this keeps the response under gRPC's default limit.
+  constexpr size_t kMaxBytes = kMiB;
+  size_t bytes = 0;
+  for (const auto& [key, channel] : by_key_) {
+    if (key.second != 0 || bytes > kMaxBytes) continue;
+    v1::StatsResponse::ChannelStats& stats = *out.add_channels();
+    channel->WriteStats(stats);
+    const auto held = usage.channels.find(key.first);
+    if (held != usage.channels.end()) stats.set_held_bytes(held->second);
+    bytes += stats.ByteSizeLong();
+  }
+}
+
+void Channels::Stop() {
+  stopped_ = true;
+  if (sweep_timer_.has_value()) loop_.Cancel(*sweep_timer_);
+  for (const Record& record : values(channels_)) {
+    for (const Endpoint& sender : values(record.channel->senders())) {
+      sender.outlet->Freeze();
+    }
+  }
+}
+
+}  // namespace tensorlend::internal
