@@ -27,10 +27,11 @@ install(TARGETS ${programs})
 list(TRANSFORM programs REPLACE ".+" "$<TARGET_FILE_NAME:\\0>" OUTPUT_VARIABLE names)
 file(GENERATE OUTPUT programs.txt CONTENT "$<JOIN:${names},\n>\n")
 
-# Two sets, so that a user of the client need not have ONNX Runtime.
+# Three sets, so that a user of the client need not have ONNX Runtime or gRPC.
 set(client_libraries tensorlend_client tensorlend_common tensorlend_files tensorlend_proto)
 set(ort_libraries tensorlend_common_ort tensorlend_ort)
-set(libraries ${client_libraries} ${ort_libraries})
+set(remote_libraries tensorlend_dial tensorlend_remote)
+set(libraries ${client_libraries} ${ort_libraries} ${remote_libraries})
 foreach(library IN LISTS libraries)
   string(REPLACE "tensorlend_" "" name ${library})
   # Users need not have the header-only libraries that are compiled in.
@@ -41,7 +42,7 @@ foreach(library IN LISTS libraries)
 endforeach()
 
 set(destination ${CMAKE_INSTALL_LIBDIR}/cmake/tensorlend)
-foreach(set IN ITEMS client ort)
+foreach(set IN ITEMS client ort remote)
   install(TARGETS ${${set}_libraries} EXPORT tensorlend-${set}
     INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(EXPORT tensorlend-${set} NAMESPACE tensorlend:: DESTINATION ${destination}

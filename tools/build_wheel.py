@@ -21,6 +21,7 @@ PROGRAMS = Path("tensorlend/bin")
 PROGRAM_LIBRARIES = Path("tensorlend/lib/daemon")
 _STUBS = Path("tensorlend/v1")
 _EXTENSION = Path("tensorlend/_core.abi3.so")
+_GRPC_MODULE = Path("tensorlend/_grpc.so")
 _EXTENSION_LIBRARIES = Path("tensorlend/lib/extension")
 
 _TAG = f"cp312-abi3-{PLATFORM_TAG}"
@@ -42,10 +43,12 @@ def _copy_python(build: Path, stage: Path) -> None:
 def _copy_binaries(build: Path, stage: Path) -> list[Path]:
     """Returns the originals of the libraries that came with them."""
     extension = build / "python" / _EXTENSION
+    module = build / "python" / _GRPC_MODULE
     names = (build / "programs.txt").read_text().split()
     programs = {build / "bin" / name: stage / PROGRAMS / name for name in names}
     return [
         *bundle_extension(extension, stage / _EXTENSION, stage / _EXTENSION_LIBRARIES),
+        *bundle_extension(module, stage / _GRPC_MODULE, stage / _EXTENSION_LIBRARIES),
         *bundle_programs(programs, stage / PROGRAM_LIBRARIES),
     ]
 

@@ -11,4 +11,5 @@ target_compile_definitions(tensorlend_cli PRIVATE
   TENSORLEND_ONNXRUNTIME_SONAME="libonnxruntime.so.1")
 # put_model.cc defines ONNX Runtime's one entry point, so --as-needed drops that library.
 target_link_libraries(tensorlend_cli
-  PRIVATE tensorlend_cli_views tensorlend::files tensorlend::ort CLI11::CLI11 ${CMAKE_DL_LIBS})
+  PRIVATE tensorlend_cli_views tensorlend::files tensorlend::ort tensorlend::remote CLI11::CLI11
+    ${CMAKE_DL_LIBS})

@@ -11,9 +11,12 @@ from pathlib import Path
 
 import grpc
 import pytest
+from certificates import Authority
 from machine import TOOLCHAIN, Machine, mapped_files, output, system_library
 from stubs import service, store
 from support import MIB, ROOT
+
+import tensorlend as tl
 
 # The first test may have to wait for a build.
 pytestmark = pytest.mark.timeout(900)
@@ -71,6 +74,22 @@ def test_the_installed_wheel_shares_a_tensor_and_loads_nothing_from_the_checkout
     assert package / "_core.abi3.so" in client
     assert {f for f in client if "libstdc++" in f.name} == {system_library("libstdc++.so.6")}
     assert not any(file.is_relative_to(package / "lib/daemon") for file in client)
+
+
+def test_the_installed_wheel_and_its_command_connect_with_tls(clean, tmp_path):
+    authority = Authority(tmp_path, "authority")
+    cert, key = authority.issue("daemon")
+    code = """if True:
+        import tensorlend as tl
+        tl.connect().put(bytes(5 << 20), 'large')
+        print(open('/proc/self/maps').read())
+    """
+    with tl.serve("64MiB", listen=0, tls_cert=cert, tls_key=key) as daemon:
+        remote = {"TENSORLEND_ADDRESS": daemon.tcp_address, "TENSORLEND_TLS_CA": authority.cert}
+        files = mapped_files(clean.run("python", "-c", code, **clean.client_variables, **remote))
+        assert "large" in clean.run("tensorlend", "ls", **remote)
+    assert clean.site / "tensorlend/_grpc.so" in files
+    assert clean.from_the_checkout(files) == set()
 
 
 def test_the_installed_wheel_runs_the_main_job(wheel, tmp_path):
@@ -177,7 +196,8 @@ def test_the_wheel_works_beside_other_users_of_protobuf(crowded, modules):
     code = f"""if True:
         import {modules}
         assert grpc_tools.protoc.main(["protoc", "-I.", "--python_out=.", "a.proto"]) == 0
-        with tensorlend.serve("64MiB") as daemon, tensorlend.connect() as client:
+        with tensorlend.serve("64MiB", listen=0) as daemon, tensorlend.connect() as client:
+            assert tensorlend.connect(daemon.tcp_address).list() == []
             with grpc.insecure_channel("unix:" + daemon.address.removeprefix("unix:")) as channel:
                 grpc.channel_ready_future(channel).result(30)
             tensor = client.get(client.put(torch.arange(3.0), meta={{"a": 1}}))
