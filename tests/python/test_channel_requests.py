@@ -98,9 +98,9 @@ def test_a_request_survives_the_death_of_the_member_that_had_it(client):
     ],
 )
 def test_a_request_that_can_have_no_reply_fails(client, code):
-    with Peer(f'rx = tl.connect().receiver("c"); {code}'):
-        with pytest.raises(ConnectionError, match="will have no reply"):
-            client.sender("c").request(number(1))
+    receiver = Peer(f'rx = tl.connect().receiver("c"); {code}')
+    with receiver, pytest.raises(ConnectionError, match="will have no reply"):
+        client.sender("c").request(number(1))
 
 
 def test_a_reply_may_come_after_later_receives(client):

@@ -201,9 +201,10 @@ def test_a_lossy_first_receiver_gets_the_newest_of_the_backlog(client):
 
 
 def test_a_group_outlives_its_members_and_may_then_change_its_rule(client):
-    with client.receiver("c", group="g", capacity=2):
-        with pytest.raises(ValueError, match=r'"g" has capacity 2 .* asks for capacity 8'):
-            client.receiver("c", group="g")
+    first = client.receiver("c", group="g", capacity=2)
+    with pytest.raises(ValueError, match=r'"g" has capacity 2 .* asks for capacity 8'):
+        client.receiver("c", group="g")
+    first.close()
     tx = client.sender("c", backlog=0)
     tx.send(number(0))
     tx.send(number(1))
@@ -405,11 +406,10 @@ def test_deleting_a_channel_ends_its_waits_and_keeps_its_views(client):
     assert value_of(view) == 4
 
 
-def test_closing_ends_a_wait_in_another_thread(daemon):
-    for close in (lambda: rx.close(), lambda: client.close()):
-        client = tl.connect(daemon.address)
-        rx = client.receiver("c")
-        threading.Timer(0.02, close).start()
+def test_closing_ends_a_wait_in_another_thread(client):
+    first, second = client.receiver("c"), client.receiver("c")
+    for rx, closed in [(first, first), (second, client)]:
+        threading.Timer(0.02, closed.close).start()
         with pytest.raises(ConnectionError, match="closed"):
             rx.recv()
 

@@ -106,7 +106,7 @@ def _remote_error(base: object, name: str, text: str) -> RemoteError:
 
 
 def from_reply(code: int, message: bytes) -> Error:
-    """Returns the exception for a reply of "builtin type, newline, text"; the names may be empty."""
+    """Returns the exception for a reply: a line with two type names or none, and the text."""
     names, _, text = message.decode(errors="replace").partition("\n")
     base, _, name = names.partition(" ")
     if not name:

@@ -38,7 +38,7 @@ _drivers = weakref.WeakKeyDictionary()
 
 def _driver_of(loop: asyncio.AbstractEventLoop) -> _Driver:
     known = _drivers.get(loop)
-    driver = known and known()
+    driver = None if known is None else known()
     if driver is None:
         driver = _Driver(loop)
         _drivers[loop] = weakref.ref(driver)

@@ -79,7 +79,7 @@ class _Opening[T: _Closing](Coroutine[Any, Any, T]):
     def send(self, value: Any) -> Any:
         return self._opening.send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._opening.throw(*error)
 
     def close(self) -> None:
