@@ -205,6 +205,9 @@ absl::StatusOr<Stats> Client::GetStats() {
   for (const auto& of : response.clients()) {
     stats.clients.push_back({of.name(), of.leases(), of.held_bytes()});
   }
+  for (const auto& of : response.publishers()) {
+    stats.publishers.push_back({of.name(), of.stored_bytes()});
+  }
   for (const auto& of : response.channels()) {
     stats.channels.push_back({of.name(), of.senders(), of.receivers(),
                               of.sent(), of.depth(), of.dropped(),

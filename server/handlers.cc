@@ -413,6 +413,7 @@ v1::StatsResponse Handlers::Stats() const {
   channels_->Tidy();
   const ChannelUsage in_channels = channels_->Usage();
   WriteUsage(allocator_, sessions_, in_channels, response);
+  WritePublishers(store_, response);
   channels_->WriteStats(in_channels, response);
   response.set_values(store_.size());
   response.set_waiters(lookups_.waiting() + allocator_.waiting());

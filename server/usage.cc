@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -83,6 +85,21 @@ void WriteUsage(const Allocator& allocator, const Sessions& sessions,
               return a->held_bytes() > b->held_bytes();
             });
   while (clients.size() > kMaxClients) clients.RemoveLast();
+}
+
+void WritePublishers(const Store& store, v1::StatsResponse& out) {
+  constexpr size_t kMaxPublishers = 1000;
+  std::map<std::string_view, uint64_t> by_name;
+  for (const auto& [key, bytes] : store.ledger()) by_name[key.second] += bytes;
+  using Entry = std::pair<std::string_view, uint64_t>;
+  std::vector<Entry> largest(by_name.begin(), by_name.end());
+  std::ranges::stable_sort(largest, std::greater(), &Entry::second);
+  largest.resize(std::min(largest.size(), kMaxPublishers));
+  for (const auto& [name, bytes] : largest) {
+    v1::StatsResponse::PublisherStats& stats = *out.add_publishers();
+    stats.set_name(name);
+    stats.set_stored_bytes(bytes);
+  }
 }
 
 }  // namespace tensorlend::internal

@@ -21,6 +21,8 @@ std::string DescribeHolders(Device device, const Sessions& sessions,
 void WriteUsage(const Allocator& allocator, const Sessions& sessions,
                 const ChannelUsage& in_channels, v1::StatsResponse& out);
 
+void WritePublishers(const Store& store, v1::StatsResponse& out);
+
 }  // namespace tensorlend::internal
 
 #endif  // TENSORLEND_SERVER_USAGE_H_

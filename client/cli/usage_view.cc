@@ -58,6 +58,14 @@ std::string RenderClients(const Stats& stats, size_t max_rows) {
   return table.Render(max_rows);
 }
 
+std::string RenderPublishers(const Stats& stats, size_t max_rows) {
+  Table table({">STORED", "PUT BY"});
+  for (const Stats::OfPublisher& of : stats.publishers) {
+    table.Add({Size(of.stored_bytes), of.name});
+  }
+  return table.Render(max_rows);
+}
+
 }  // namespace
 
 std::string RenderChannels(const Stats& now, const Earlier& earlier,
@@ -89,6 +97,11 @@ std::string RenderUsage(const Stats& now, const Earlier& earlier,
                             Count(now.waiters, "waiting call"), ", ",
                             Count(now.runs, "run"), "\n\n", RenderDevices(now));
   if (!now.clients.empty()) text += "\n" + RenderClients(now, max_rows);
+  if (!now.publishers.empty()) {
+    // A daemon that has been fed by many commands has as many publishers.
+    constexpr size_t kLargestShown = 10;
+    text += "\n" + RenderPublishers(now, std::min(max_rows, kLargestShown));
+  }
   if (!now.channels.empty()) {
     text += "\n" + RenderChannels(now, earlier, max_rows);
   }
@@ -139,6 +152,11 @@ Json UsageJson(const Stats& now, const Earlier& earlier) {
                        {"leases", of.leases},
                        {"held_bytes", of.held_bytes}});
   }
+  Json publishers = Json::array();
+  for (const Stats::OfPublisher& of : now.publishers) {
+    publishers.push_back(
+        {{"name", of.name}, {"stored_bytes", of.stored_bytes}});
+  }
   return {{"used_bytes", now.used_bytes},
           {"pooled_bytes", now.pooled_bytes},
           {"limit_bytes", now.limit_bytes},
@@ -148,6 +166,7 @@ Json UsageJson(const Stats& now, const Earlier& earlier) {
           {"runs", now.runs},
           {"devices", std::move(devices)},
           {"clients", std::move(clients)},
+          {"publishers", std::move(publishers)},
           {"channels", ChannelsJson(now, earlier)}};
 }
 

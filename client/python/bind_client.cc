@@ -129,6 +129,13 @@ nb::object StatsToPython(absl::StatusOr<Stats> result) {
     entry["held_bytes"] = client.held_bytes;
     clients.append(entry);
   }
+  nb::list publishers;
+  for (const Stats::OfPublisher& publisher : stats.publishers) {
+    const nb::dict entry;
+    entry["name"] = publisher.name;
+    entry["stored_bytes"] = publisher.stored_bytes;
+    publishers.append(entry);
+  }
   nb::dict out = UsageToPython(stats);
   out["values"] = stats.values;
   out["leases"] = stats.leases;
@@ -136,6 +143,7 @@ nb::object StatsToPython(absl::StatusOr<Stats> result) {
   out["runs"] = stats.runs;
   out["devices"] = devices;
   out["clients"] = clients;
+  out["publishers"] = publishers;
   out["channels"] = ChannelsToPython(stats.channels);
   return out;
 }

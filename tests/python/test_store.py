@@ -203,6 +203,16 @@ def test_stats_name_the_holders(client):
     assert stats["clients"] == [{"name": "test", "leases": 1, "held_bytes": 1024}]
 
 
+def test_stats_name_who_put_the_values_even_after_they_have_gone(daemon, client):
+    with tl.connect(daemon.address, name="loader") as loader:
+        loader.put({"a": np.zeros(3000, np.uint8), "b": np.zeros(2000, np.uint8)}, "weights")
+    client.put(np.zeros(1000, np.uint8))
+    ours = {"name": "test", "stored_bytes": 1000}
+    assert client.stats()["publishers"] == [{"name": "loader", "stored_bytes": 5000}, ours]
+    client.delete("weights")
+    assert client.stats()["publishers"] == [ours]
+
+
 def test_random_operations_agree_with_a_dict(client):
     rng = random.Random(1)
     model, views = {}, []

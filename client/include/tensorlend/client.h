@@ -101,6 +101,10 @@ struct Stats {
     uint64_t leases = 0;
     uint64_t held_bytes = 0;
   };
+  struct OfPublisher {
+    std::string name;
+    uint64_t stored_bytes = 0;
+  };
   struct OfGroup {
     std::string name;
     uint64_t receivers = 0;
@@ -128,6 +132,7 @@ struct Stats {
   std::vector<OfDevice> devices;
   std::vector<OfClient> clients;
   std::vector<OfChannel> channels;
+  std::vector<OfPublisher> publishers;
 };
 
 // A connection to a daemon. Thread-safe, and usable on both sides of a fork()

@@ -331,7 +331,7 @@ class Client:
         return self._native.list(prefix)
 
     def stats(self) -> dict[str, Any]:
-        """Returns the daemon's use of memory: in all, and by device, client and channel."""
+        """Returns the daemon's use of memory: in all, and by device, client, publisher, channel."""
         return self._native.stats()
 
     def close(self) -> None:
