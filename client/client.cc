@@ -189,7 +189,11 @@ absl::StatusOr<Stats> Client::GetStats() {
   Stats stats = {.values = response.values(),
                  .leases = response.leases(),
                  .waiters = response.waiters(),
-                 .runs = response.runs()};
+                 .runs = response.runs(),
+                 .replicas = response.peers().replicas(),
+                 .replica_bytes = response.peers().replica_bytes(),
+                 .pulls = response.peers().pulls(),
+                 .pulled_bytes = response.peers().pulled_bytes()};
   for (const auto& of : response.devices()) {
     // Not by UUID: that would load the driver, and may be a GPU that is hidden
     // here.

@@ -18,6 +18,7 @@ absl::StatusOr<v1::Value> Peek(internal::Link& link, std::string_view key) {
   for (const v1::Tensor& tensor : value.tensors()) {
     if (tensor.has_block()) connection->wire().Release(tensor.block().id());
   }
+  link.origin()->copied_bytes += value.pulled_bytes();
   // Now: GPU blocks that a process still holds when it ends are quarantined.
   connection->wire().SendReleases();
   return std::move(value);

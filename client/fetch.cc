@@ -91,6 +91,8 @@ absl::StatusOr<Tensor> OpenTensor(Link& link,
 absl::StatusOr<Value> OpenValue(Link& link,
                                 const std::shared_ptr<Connection>& connection,
                                 v1::Value& value, const GetOptions& options) {
+  if (value.pulled_bytes() > 0)
+    link.origin()->copied_bytes += value.pulled_bytes();
   // Every hold has its owner before anything else can fail.
   absl::InlinedVector<std::shared_ptr<Lease>, 1> leases;
   for (const v1::Tensor& tensor : value.tensors()) {

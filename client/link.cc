@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "common/ref.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -96,6 +97,13 @@ absl::StatusOr<std::shared_ptr<Connection>> Link::Redial() {
 absl::StatusOr<Reply> Link::Call(Connection& connection,
                                  v1::ClientFrame& request,
                                  absl::Duration timeout) {
+  // A pull takes as long as it takes. The daemon ends one that stalls.
+  if (timeout == absl::ZeroDuration() &&
+      ParseForeignRef(
+          request.has_get() ? request.get().key() : request.remove().key(),
+          connection.incarnation())) {
+    timeout = absl::InfiniteDuration();
+  }
   absl::StatusOr<Reply> reply =
       connection.wire().Call(request, PatienceFor(timeout));
   if (IsCancelled(reply.status())) TL_RETURN_IF_ERROR(CheckOpen());

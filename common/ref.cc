@@ -1,8 +1,12 @@
 #include "common/ref.h"
 
+#include <utility>
+
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/bounds.h"
 #include "common/text.h"
 
 namespace tensorlend::internal {
@@ -16,22 +20,37 @@ constexpr size_t kSerialAt = kPrefix.size() + kHexDigits + 1;
 
 bool LooksLikeRef(std::string_view key) { return key.starts_with(kPrefix); }
 
-std::string FormatRef(Ref ref) {
-  return absl::StrCat(kPrefix, absl::Hex(ref.incarnation, absl::kZeroPad16),
-                      ":", ref.serial);
+std::string FormatRef(const Ref& ref) {
+  std::string text = absl::StrCat(
+      kPrefix, absl::Hex(ref.incarnation, absl::kZeroPad16), ":", ref.serial);
+  if (ref.owner.has_value()) absl::StrAppend(&text, "@", ref.owner->ToString());
+  return text;
 }
 
 absl::StatusOr<Ref> ParseRef(std::string_view text) {
   Ref ref;
-  if (text.size() > kSerialAt &&
-      absl::SimpleHexAtoi(text.substr(kPrefix.size(), kHexDigits),
+  const std::string_view id = text.substr(0, text.find('@'));
+  if (id.size() < text.size()) {
+    absl::StatusOr<HostPort> owner =
+        HostPort::Parse(text.substr(id.size() + 1));
+    if (owner.ok()) ref.owner = *std::move(owner);
+  }
+  if (id.size() > kSerialAt && text.size() <= kMaxNameBytes &&
+      absl::SimpleHexAtoi(id.substr(kPrefix.size(), kHexDigits),
                           &ref.incarnation) &&
-      absl::SimpleAtoi(text.substr(kSerialAt), &ref.serial) &&
+      absl::SimpleAtoi(id.substr(kSerialAt), &ref.serial) &&
       FormatRef(ref) == text) {
     return ref;
   }
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s is not a ref. Refs are what put returns.", Quote(text)));
+}
+
+std::optional<Ref> ParseForeignRef(std::string_view key, uint64_t incarnation) {
+  if (!LooksLikeRef(key) || !absl::StrContains(key, '@')) return std::nullopt;
+  absl::StatusOr<Ref> ref = ParseRef(key);
+  if (!ref.ok() || ref->incarnation == incarnation) return std::nullopt;
+  return *std::move(ref);
 }
 
 absl::Status CheckKey(std::string_view key) {

@@ -17,6 +17,12 @@ target_sources(tensorlend_server PRIVATE
   call_log.cc caller.cc grpc_interceptors.cc metrics.cc quotas.cc tcp_access.cc)
 target_link_libraries(tensorlend_server PRIVATE OpenSSL::SSL prometheus-cpp::pull)
 
+# Pulling from other daemons.
+target_sources(tensorlend_server PRIVATE
+  peers/allow_list.cc peers/peer_access.cc peers/peer_call.cc peers/peer_handlers.cc
+  peers/peers.cc peers/pull.cc peers/replicas.cc)
+target_link_libraries(tensorlend_server PRIVATE tensorlend_dial)
+
 add_executable(tensorlend_daemon main.cc)
 set_target_properties(tensorlend_daemon PROPERTIES OUTPUT_NAME tensorlend-daemon)
 target_link_libraries(tensorlend_daemon PRIVATE tensorlend_server absl::log_initialize CLI11::CLI11)

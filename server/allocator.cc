@@ -114,7 +114,10 @@ void Allocator::Advance(CallId call) {
     if (other == device || !request.charge.has_value())
       recall_again |= options_.recall(other);
   }
-  if (allocate()) return;
+  do {
+    if (allocate()) return;
+  } while (options_.evict(
+      device, request.charge.has_value() ? nullptr : request.account.get()));
   request.committing = false;
   if (Now() >= request.deadline) {
     return Finish(call, request.charge.has_value()

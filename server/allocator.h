@@ -35,6 +35,10 @@ class Allocator {
     std::function<std::string(Device)> describe_holders;
     // Frees a device's idle memory. Returns whether to try that again soon.
     std::function<bool(Device)> recall = [](Device) { return false; };
+    // Frees one thing that can be fetched again: on the device or, given an
+    // account, charged to that. Returns whether there was one.
+    std::function<bool(Device, const Account*)> evict =
+        [](Device, const Account*) { return false; };
     std::function<void(uint64_t segment_id)> on_retire;
   };
 

@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "common/address.h"
 #include "common/bounds.h"
+#include "common/secrets.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/event_loop.h"
@@ -92,6 +93,18 @@ absl::StatusOr<Handlers::Options> Plan(const DaemonOptions& options) {
                 .detail = options.logged_calls}};
 }
 
+absl::StatusOr<PeerAccess> PlanPeers(const DaemonOptions& options,
+                                     const std::optional<TcpAccess>& tcp) {
+  // The file is read only once, as it may be a pipe.
+  std::vector<std::string> tokens;
+  if (tcp.has_value()) {
+    tokens = tcp->tokens();
+  } else if (!options.peers.allowed.empty()) {
+    TL_ASSIGN_OR_RETURN(tokens, ReadTokens(options.tcp.token_file));
+  }
+  return PeerAccess::Plan(options.peers, options.tcp, tokens);
+}
+
 void TellParent(int fd, const std::string& text) {
   send(fd, text.data(), text.size(), MSG_NOSIGNAL);
 }
@@ -125,12 +138,13 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> StartMetrics(
 absl::Status Serve(const DaemonOptions& options) {
   TL_ASSIGN_OR_RETURN(const UniqueFd signals, CatchStopSignals());
   TL_ASSIGN_OR_RETURN(const Address address, Address::Resolve(options.address));
-  TL_ASSIGN_OR_RETURN(const Handlers::Options plan, Plan(options));
+  TL_ASSIGN_OR_RETURN(Handlers::Options plan, Plan(options));
   TL_ASSIGN_OR_RETURN(Quotas quotas, Quotas::Parse(options.quotas));
   std::optional<TcpAccess> tcp;
   if (!options.tcp.listen.empty()) {
     TL_ASSIGN_OR_RETURN(tcp, TcpAccess::Plan(options.tcp));
   }
+  TL_ASSIGN_OR_RETURN(plan.peers, PlanPeers(options, tcp));
   TL_ASSIGN_OR_RETURN(const auto claim,
                       SocketClaim::Acquire(address, options.group));
 
@@ -160,6 +174,7 @@ absl::Status Serve(const DaemonOptions& options) {
        "with a memory limit of " + FormatBytes(plan.devices.cpu_limit_bytes)}};
   if (tcp.has_value()) {
     TL_ASSIGN_OR_RETURN(const HostPort bound, grpc->ListenOnTcp(*tcp));
+    handlers.peers().SetListeningPort(bound.port);
     endpoints.push_back({"tcp ", bound.ToString(), "with " + tcp->Describe()});
   }
   if (metrics != nullptr) {

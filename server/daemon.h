@@ -8,6 +8,7 @@
 #include "absl/time/time.h"
 #include "common/backends.h"
 #include "server/call_log.h"
+#include "server/peers/peer_access.h"
 #include "server/tcp_access.h"
 
 namespace tensorlend::internal {
@@ -16,6 +17,7 @@ struct DaemonOptions {
   std::string address;
   std::string group;
   TcpOptions tcp;
+  PeerOptions peers;
   std::string metrics;
   std::vector<std::string> quotas;  // As Quotas::Parse takes them.
   CallLog::Detail logged_calls = CallLog::Detail::kNone;

@@ -121,7 +121,7 @@ void GrpcCall::Get(const v1::GetRequest& request, bool by_copy,
       by_copy ? OpenSession(Session::Kind::kDaemon) : request.session();
   if (!session.ok()) return done(session.status());
   Await(handlers_.Get(
-      request,
+      *session, request,
       [this, session = *session, by_copy, take = request.take(),
        done = std::move(done)](const absl::StatusOr<ValuePtr>& value) mutable {
         if (!value.ok()) return done(value.status());

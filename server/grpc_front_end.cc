@@ -135,7 +135,10 @@ class Service final : public v1::TensorService::CallbackService {
                                    const v1::DeleteRequest* request,
                                    v1::DeleteResponse* /*response*/) override {
     return Unary(context, [=, this](UnaryReactor* reactor) {
-      reactor->Conclude(handlers_.Delete(*request));
+      handlers_.Delete(*request,
+                       [=](const absl::StatusOr<v1::DeleteResponse>& deleted) {
+                         reactor->Conclude(deleted.status());
+                       });
     });
   }
 

@@ -99,7 +99,12 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
                             },
                         .recall =
                             [this](Device device) {
-                              return channels_->Recall(device);
+                              return channels_->Recall(device) ||
+                                     peers_->replicas().AnyOn(device);
+                            },
+                        .evict =
+                            [this](Device device, const Account* account) {
+                              return peers_->replicas().Evict(device, account);
                             },
                         .on_retire =
                             [this](uint64_t segment_id) {
@@ -111,12 +116,21 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
       channels_(std::make_unique<Channels>(
           loop, sessions_,
           Channels::Options{options.index_limit_bytes, options.idle_time})),
-      models_(std::make_unique<Models>(loop, allocator_, options.models)) {}
+      models_(std::make_unique<Models>(loop, allocator_, options.models)),
+      peers_(std::make_unique<Peers>(
+          loop, allocator_, options.peers,
+          Peers::Host{
+              .incarnation = incarnation_,
+              .index_limit_bytes = options.index_limit_bytes / 4,
+              .next_serial = [this] { return ++last_serial_; },
+              .on_drop =
+                  [this](uint64_t serial) { models_->Forget(serial); }})) {}
 
 Handlers::~Handlers() {
   Stop();
   // The last runs may have posted blocks, which must not outlive their pools.
   models_.reset();
+  peers_.reset();
   loop_.DropPosted();
 }
 
@@ -269,7 +283,10 @@ absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
 }
 
 std::string Handlers::RefOf(const StoredValue& value) const {
-  return value.serial == 0 ? "" : FormatRef({incarnation_, value.serial});
+  if (value.foreign != nullptr) return value.foreign->ref;
+  return value.serial == 0
+             ? ""
+             : FormatRef({incarnation_, value.serial, peers_->address()});
 }
 
 absl::Status Handlers::Enter(const std::shared_ptr<StoredValue>& value,
@@ -304,19 +321,24 @@ void Handlers::Publish(ValuePtr value) {
   lookups_.Notify(name);
 }
 
-CallId Handlers::Get(const v1::GetRequest& request, Done<ValuePtr> done) {
+CallId Handlers::Get(SessionId id, const v1::GetRequest& request,
+                     Done<ValuePtr> done) {
   const absl::StatusOr<absl::Duration> timeout = Admit(request.timeout());
   if (!timeout.ok()) return Fail(done, timeout.status());
   Lookups::Query query = {.key = request.key(),
                           .timeout = *timeout,
                           .take = request.take(),
                           .for_writing = request.for_writing()};
+  const std::optional<Ref> foreign = peers_->Foreign(request.key());
   if (!request.newer_than().empty()) {
     const absl::StatusOr<Ref> ref = ParseRef(request.newer_than());
     if (!ref.ok()) return Fail(done, WithContext(ref.status(), "newer_than"));
-    // Everything here is newer than what an earlier daemon had.
-    if (ref->incarnation == incarnation_) query.after_serial = ref->serial;
+    // Everything is newer than what an earlier daemon had, or another has.
+    if (ref->incarnation == (foreign ? foreign->incarnation : incarnation_)) {
+      query.after_serial = ref->serial;
+    }
   }
+  if (foreign) return GetForeign(id, *foreign, query, std::move(done));
   return lookups_.Start(std::move(query), std::move(done));
 }
 
@@ -330,6 +352,7 @@ absl::Status Handlers::Lend(SessionId id, const StoredValue& value,
   out.set_bundle(value.bundle);
   out.set_meta(value.meta);
   out.set_writable(value.writable);
+  out.set_pulled_bytes(value.TellPulledBytes());
   for (const StoredTensor& stored : value.tensors) {
     v1::Tensor& tensor = *out.add_tensors();
     tensor.set_name(stored.name);
@@ -343,6 +366,7 @@ absl::Status Handlers::Lend(SessionId id, const StoredValue& value,
 }
 
 void Handlers::Restore(ValuePtr value) {
+  if (value->foreign != nullptr) return value->foreign->SettleTake(false);
   if (const ValuePtr current = store_.Find(value->name);
       current != nullptr && current->serial > value->serial) {
     return;
@@ -382,10 +406,16 @@ void Handlers::CloseSegments(SessionId id,
   }
 }
 
-absl::Status Handlers::Delete(const v1::DeleteRequest& request) {
-  TL_ASSIGN_OR_RETURN(const ValuePtr value, lookups_.Resolve(request.key()));
-  store_.Remove(*value);
-  return absl::OkStatus();
+CallId Handlers::Delete(const v1::DeleteRequest& request,
+                        Done<v1::DeleteResponse> done) {
+  if (const std::optional<Ref> ref = peers_->Foreign(request.key())) {
+    return peers_->Delete(*ref, std::move(done));
+  }
+  absl::StatusOr<ValuePtr> value = lookups_.Resolve(request.key());
+  if (!value.ok()) return Fail(done, value.status());
+  store_.Remove(*ValuePtr(*std::move(value)));
+  done(v1::DeleteResponse());
+  return 0;
 }
 
 v1::ListResponse Handlers::List(const v1::ListRequest& request) const {
@@ -419,6 +449,7 @@ v1::StatsResponse Handlers::Stats() const {
   response.set_waiters(lookups_.waiting() + allocator_.waiting());
   response.set_copied_bytes(copied_bytes_);
   response.set_runs(models_->runs().size());
+  peers_->AddTo(response);
   return response;
 }
 
@@ -438,6 +469,8 @@ absl::StatusOr<Handlers::OpenedSegment> Handlers::OpenSegment(
 
 void Handlers::Cancel(CallId call) {
   const absl::Status status = absl::CancelledError("The call was cancelled.");
+  while (steps_.contains(call)) call = steps_[call];
+  peers_->Cancel(call, status);
   lookups_.Cancel(call, status);
   allocator_.Cancel(call, status);
   copies_.Cancel(call, status);
@@ -447,6 +480,7 @@ void Handlers::Cancel(CallId call) {
 void Handlers::Stop() {
   running_ = absl::UnavailableError("The daemon is stopping.");
   channels_->Stop();
+  peers_->Stop(running_);
   allocator_.Stop(running_);
   lookups_.CancelAll(running_);
   copies_.CancelAll(running_);

@@ -15,6 +15,7 @@
 #include "server/jobs.h"
 #include "server/lookups.h"
 #include "server/models.h"
+#include "server/peers/peers.h"
 #include "server/quotas.h"
 #include "server/sessions.h"
 #include "server/store.h"
@@ -36,6 +37,7 @@ class Handlers {
     Models::Options models;
     absl::Duration idle_time;
     CallLog::Options calls;
+    PeerAccess peers;
   };
   struct OpenedSegment {
     RegionHandle handle;
@@ -70,7 +72,7 @@ class Handlers {
 
   // A front end follows Get with Lend, or with Restore if a take cannot reach
   // its caller.
-  CallId Get(const v1::GetRequest& request, Done<ValuePtr> done);
+  CallId Get(SessionId id, const v1::GetRequest& request, Done<ValuePtr> done);
   // Describes `value` in `out`, and gives the session a hold for each tensor.
   absl::Status Lend(SessionId id, const StoredValue& value, v1::Value& out);
   // Puts a taken value back, unless it would be gone by now anyway.
@@ -94,7 +96,8 @@ class Handlers {
   CallId Stock(SessionId id, const v1::StockRequest& request,
                Done<v1::StockResponse> done);
 
-  absl::Status Delete(const v1::DeleteRequest& request);
+  CallId Delete(const v1::DeleteRequest& request,
+                Done<v1::DeleteResponse> done);
   v1::ListResponse List(const v1::ListRequest& request) const;
   v1::StatsResponse Stats() const;
 
@@ -110,6 +113,7 @@ class Handlers {
   void Stop();
 
   CallLog& calls() { return calls_; }
+  Peers& peers() { return *peers_; }
   Quotas& quotas() { return quotas_; }
   const Store::Ledger& stored_bytes() const { return store_.ledger(); }
 
@@ -125,6 +129,14 @@ class Handlers {
                                           const v1::Tensor& tensor);
   absl::StatusOr<Models::Request> ReadRun(SessionId id,
                                           const v1::RunRequest& request);
+  // These three are in peers/peer_handlers.cc.
+  CallId GetForeign(SessionId id, const Ref& ref, const Lookups::Query& query,
+                    Done<ValuePtr> done);
+  // Returns null for a ref of another daemon.
+  absl::StatusOr<ValuePtr> ResolveOwn(std::string_view key) const;
+  // Runs, once the model and the inputs that `run` lacks have been pulled.
+  CallId PullAndRun(Models::Request run, const std::string& inputs_key,
+                    Done<Models::Result> done);
   absl::StatusOr<v1::StockResponse> Pin(SessionId id,
                                         const v1::StockRequest& request);
   // Gives a new value its serial and publishes it, if the index has room.
@@ -150,6 +162,8 @@ class Handlers {
   Jobs copies_;
   std::unique_ptr<Channels> channels_;
   std::unique_ptr<Models> models_;
+  std::unique_ptr<Peers> peers_;
+  std::map<CallId, CallId> steps_;  // What each call of several steps awaits.
 };
 
 }  // namespace tensorlend::internal

@@ -45,7 +45,7 @@ absl::StatusOr<Models::Request> Handlers::ReadRun(
       .by_position = request.by_position(),
       .outputs = {request.outputs().begin(), request.outputs().end()},
       .timeout = absl::InfiniteDuration()};
-  TL_ASSIGN_OR_RETURN(run.model, lookups_.Resolve(request.model()));
+  TL_ASSIGN_OR_RETURN(run.model, ResolveOwn(request.model()));
   if (request.has_timeout()) {
     TL_ASSIGN_OR_RETURN(run.timeout, ReadSeconds("timeout", request.timeout()));
   }
@@ -57,7 +57,7 @@ absl::StatusOr<Models::Request> Handlers::ReadRun(
       return absl::InvalidArgumentError(
           "A run has inputs or inputs_key, not both.");
     }
-    TL_ASSIGN_OR_RETURN(run.inputs, lookups_.Resolve(request.inputs_key()));
+    TL_ASSIGN_OR_RETURN(run.inputs, ResolveOwn(request.inputs_key()));
     return run;
   }
   auto inputs = std::make_shared<StoredValue>();
@@ -76,12 +76,13 @@ CallId Handlers::Run(SessionId id, const v1::RunRequest& request,
   if (!run.ok()) return Fail(done, run.status());
   run->account = quotas_.AccountOf((*session)->name());
   run->zero_memory = (*session)->remote();
-  return models_->Run(
-      *std::move(run),
+  return PullAndRun(
+      *std::move(run), request.inputs_key(),
       [this, id, publish = request.publish(), caller = (*session)->name(),
        done = std::move(done)](absl::StatusOr<Models::Result> result) mutable {
         if (!result.ok()) return done(std::move(result));
         CountCopied(result->copied_bytes);
+        result->copied_bytes += result->pulled_bytes;
         if (publish) {
           result->outputs->expires = Now() + kUnnamedTtl;
           // Or a remote client's death would strand them until they expire.

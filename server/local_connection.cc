@@ -152,9 +152,8 @@ absl::Status LocalConnection::Dispatch(const v1::ClientFrame& frame) {
       break;
     }
     case v1::ClientFrame::kRemove:
-      TL_RETURN_IF_ERROR(handlers_.Delete(frame.remove()));
-      response.mutable_remove();
-      break;
+      Delete(id, frame.remove());
+      return absl::OkStatus();
     case v1::ClientFrame::kList:
       *response.mutable_list() = handlers_.List(frame.list());
       break;
@@ -239,7 +238,10 @@ void LocalConnection::Allocate(uint64_t id,
 
 void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
   Await<ValuePtr>(
-      id, [&](auto done) { return handlers_.Get(request, std::move(done)); },
+      id,
+      [&](auto done) {
+        return handlers_.Get(session_, request, std::move(done));
+      },
       [this, id, take = request.take()](const ValuePtr& value) {
         v1::DaemonFrame response;
         // Cannot fail: the session lasts as long as this connection.
@@ -250,6 +252,16 @@ void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
         if (!take) return;
         if (muted_) return handlers_.Restore(value);
         unconfirmed_takes_[id] = value;
+      });
+}
+
+void LocalConnection::Delete(uint64_t id, const v1::DeleteRequest& request) {
+  Await<v1::DeleteResponse>(
+      id, [&](auto done) { return handlers_.Delete(request, std::move(done)); },
+      [this, id](const v1::DeleteResponse& /*deleted*/) {
+        v1::DaemonFrame response;
+        response.mutable_remove();
+        Send(id, response);
       });
 }
 

@@ -60,6 +60,7 @@ class LocalConnection {
   void Await(uint64_t id, const Begin& start, Reply reply);
   void Allocate(uint64_t id, const v1::AllocateRequest& request);
   void Get(uint64_t id, const v1::GetRequest& request);
+  void Delete(uint64_t id, const v1::DeleteRequest& request);
   void Copy(uint64_t id, const v1::CopyRequest& request);
   void Run(uint64_t id, const v1::RunRequest& request);
   void Stock(uint64_t id, const v1::StockRequest& request);

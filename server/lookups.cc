@@ -20,6 +20,11 @@ absl::Status TimedOut(const Lookups::Query& query) {
 
 }  // namespace
 
+absl::Status NeverNewer() {
+  return absl::InvalidArgumentError(
+      "A ref never gets a newer value; use newer_than with a name.");
+}
+
 absl::StatusOr<ValuePtr> Lookups::Resolve(std::string_view key) const {
   if (!LooksLikeRef(key)) {
     if (ValuePtr value = store_.Find(key)) return value;
@@ -58,11 +63,7 @@ CallId Lookups::Start(Query query, Done<ValuePtr> done) {
     done(Claim(query, *std::move(value)));
     return 0;
   }
-  // What a ref stands for never changes, so there is nothing to wait for.
-  if (value.ok() && LooksLikeRef(query.key)) {
-    value = absl::InvalidArgumentError(
-        "A ref never gets a newer value; use newer_than with a name.");
-  }
+  if (value.ok() && LooksLikeRef(query.key)) value = NeverNewer();
   const bool may_come =
       !LooksLikeRef(query.key) && (value.ok() || IsNotFound(value.status()));
   if (!may_come || query.timeout == absl::ZeroDuration()) {

@@ -13,6 +13,9 @@
 
 namespace tensorlend::internal {
 
+// What a ref stands for never changes, so there is nothing to wait for.
+absl::Status NeverNewer();
+
 // Finds or takes values by name or ref, waiting for them if asked to.
 class Lookups {
  public:

@@ -48,6 +48,36 @@ void AddAccessFlags(CLI::App& app, tl::DaemonOptions& options) {
       ->delimiter(',');
 }
 
+void AddClusterFlags(CLI::App& app, tl::PeerOptions& options) {
+  const auto add = [&](const char* flag, const char* type, const char* variable,
+                       auto& value, const char* help) {
+    return app.add_option(flag, value, help)
+        ->type_name(type)
+        ->envname(variable)
+        ->group("Cluster");
+  };
+  add("--advertise", "HOST[:PORT]", "TENSORLEND_ADVERTISE", options.advertise,
+      "Put this address in refs, so that other daemons can pull their values. "
+      "Default port: that of --listen.");
+  add("--peer", "HOST_OR_CIDR[:PORT]", "TENSORLEND_PEER", options.allowed,
+      "Pull values from daemons here, and send them this daemon's token.")
+      ->delimiter(',');
+  add("--tls-ca", "FILE", "TENSORLEND_TLS_CA", options.tls_ca,
+      "The authorities of peers' certificates. Default: --tls-client-ca, or "
+      "else the system's.");
+  add("--tls-server-name", "NAME", "TENSORLEND_TLS_SERVER_NAME",
+      options.tls_server_name,
+      "The name that peers' certificates must have, if not their address.");
+  add("--peer-timeout", "SECONDS", "TENSORLEND_PEER_TIMEOUT",
+      options.stall_seconds, "Give up on a peer that is silent for this long.")
+      ->check(CLI::Range(0.01, 1e9))
+      ->capture_default_str();
+  add("--replica-seconds", "SECONDS", "TENSORLEND_REPLICA_SECONDS",
+      options.replica_seconds, "How long an unused replica is kept.")
+      ->check(CLI::Range(0.01, 1e9))
+      ->capture_default_str();
+}
+
 void AddObservabilityFlags(CLI::App& app, tl::DaemonOptions& options,
                            std::string& log_level) {
   app.add_option("--metrics", options.metrics,
@@ -147,6 +177,7 @@ int main(int argc, char** argv) {
       ->capture_default_str()
       ->envname("TENSORLEND_IDLE_SECONDS");
   AddAccessFlags(app, options);
+  AddClusterFlags(app, options.peers);
   AddObservabilityFlags(app, options, log_level);
   // For the Python package's serve().
   app.add_option("--python-onnxruntime", options.python_onnxruntime)->group("");

@@ -80,6 +80,14 @@ void AddMemory(const Stats& stats, Sheet& sheet) {
   sheet.Add("runs", "Runs that are queued or running.", {}, stats.runs());
   sheet.Add("copied_bytes_total", "Tensor bytes that the daemon has copied.",
             {}, stats.copied_bytes());
+  const Stats::PeerStats& peers = stats.peers();
+  sheet.Add("replicas", "Copies of other daemons' values.", {},
+            peers.replicas());
+  sheet.Add("replica_bytes", "In those copies.", {}, peers.replica_bytes());
+  sheet.Add("pulls_total", "Transfers from other daemons that ended well.", {},
+            peers.pulls());
+  sheet.Add("pulled_bytes_total", "Received from other daemons.", {},
+            peers.pulled_bytes());
 }
 
 void AddClients(const Stats& stats, Handlers& handlers, Sheet& sheet) {

@@ -40,6 +40,7 @@ class Models {
   struct Result {
     std::shared_ptr<StoredValue> outputs;  // Not in the store.
     uint64_t copied_bytes = 0;
+    uint64_t pulled_bytes = 0;  // Of a model and inputs from other daemons.
   };
 
   Models(EventLoop& loop, Allocator& allocator, Options options);

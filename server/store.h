@@ -33,6 +33,25 @@ struct StoredTensor {
   }
 };
 
+// What a value has if it was pulled from another daemon.
+struct Provenance {
+  Provenance(std::string its_ref, uint64_t bytes)
+      : ref(std::move(its_ref)), untold_bytes(bytes) {}
+  Provenance(const Provenance&) = delete;
+  Provenance& operator=(const Provenance&) = delete;
+  // A take stands once nobody is left who could undo it.
+  ~Provenance() { SettleTake(/*keep=*/true); }
+
+  // Only the first call counts.
+  void SettleTake(bool keep) {
+    if (settle_take) std::exchange(settle_take, nullptr)(keep);
+  }
+
+  std::string ref;
+  uint64_t untold_bytes;  // Pulled, and not yet reported to a reader.
+  std::function<void(bool keep)> settle_take;  // Null unless it was taken.
+};
+
 // Only the store changes it, and only `expires` and `scope`.
 struct StoredValue {
   uint64_t serial = 0;
@@ -40,13 +59,18 @@ struct StoredValue {
   std::string meta;
   std::vector<StoredTensor> tensors;
   std::shared_ptr<const std::string> publisher;
-  mutable SessionId scope = 0;  // Whom it goes with, if anyone.
+  std::unique_ptr<Provenance> foreign;  // If set, it is never in the store.
+  mutable SessionId scope = 0;          // Whom it goes with, if anyone.
   mutable Instant expires = kNever;
   float linger_seconds = 0;  // After its scope ends.
   bool bundle = false;
   bool writable = false;
 
   uint64_t nbytes() const;
+  // Returns what pulling it copied: to the first caller, and 0 to the rest.
+  uint64_t TellPulledBytes() const {
+    return foreign == nullptr ? 0 : std::exchange(foreign->untold_bytes, 0);
+  }
   // An estimate of the daemon's own memory that the value takes.
   uint64_t index_bytes() const;
 };

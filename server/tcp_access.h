@@ -32,6 +32,7 @@ class TcpAccess {
   static absl::StatusOr<TcpAccess> Plan(const TcpOptions& options);
 
   const HostPort& address() const { return address_; }
+  const std::vector<std::string>& tokens() const { return tokens_; }
   // Such as "TLS and a token".
   std::string Describe() const;
 

@@ -141,6 +141,10 @@ nb::object StatsToPython(absl::StatusOr<Stats> result) {
   out["leases"] = stats.leases;
   out["waiters"] = stats.waiters;
   out["runs"] = stats.runs;
+  out["replicas"] = stats.replicas;
+  out["replica_bytes"] = stats.replica_bytes;
+  out["pulls"] = stats.pulls;
+  out["pulled_bytes"] = stats.pulled_bytes;
   out["devices"] = devices;
   out["clients"] = clients;
   out["publishers"] = publishers;

@@ -67,6 +67,7 @@ absl::StatusOr<Value> Receive(Link& link, RemoteStream& stream,
                               const GetOptions& options) {
   Response message;
   TL_RETURN_IF_ERROR(stream.Expect(message));
+  link.origin()->copied_bytes += message.value().pulled_bytes();
   TL_ASSIGN_OR_RETURN(Incoming incoming,
                       Incoming::For(message.value(), options, link.origin()));
   while (incoming.remaining() > 0) {

@@ -133,6 +133,11 @@ struct Stats {
   std::vector<OfClient> clients;
   std::vector<OfChannel> channels;
   std::vector<OfPublisher> publishers;
+  // Copies of other daemons' values, and the transfers that brought them.
+  uint64_t replicas = 0;
+  uint64_t replica_bytes = 0;
+  uint64_t pulls = 0;
+  uint64_t pulled_bytes = 0;
 };
 
 // A connection to a daemon. Thread-safe, and usable on both sides of a fork()

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -161,6 +162,12 @@ def serve(
     quota: int | str | None = None,
     metrics: int | str | None = None,
     log_level: str | None = None,
+    advertise: str | None = None,
+    peer: str | Sequence[str] | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+    tls_server_name: str | None = None,
+    peer_timeout: float | None = None,
+    replica_seconds: float | None = None,
 ) -> Daemon:
     """Starts a private daemon, and sets $TENSORLEND_ADDRESS for this process and its children.
 
@@ -191,6 +198,12 @@ def serve(
         "quota": quota,
         "metrics": metrics,
         "log-level": log_level,
+        "advertise": advertise,
+        "peer": peer if isinstance(peer, str) else ",".join(peer or ()) or None,
+        "tls-ca": tls_ca,
+        "tls-server-name": tls_server_name,
+        "peer-timeout": peer_timeout,
+        "replica-seconds": replica_seconds,
     }
     flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
     return Daemon(flags, shared=group is not None)

@@ -1,0 +1,75 @@
+#ifndef TENSORLEND_SERVER_PEERS_PULL_H_
+#define TENSORLEND_SERVER_PEERS_PULL_H_
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/allocator.h"
+#include "server/peers/peer_call.h"
+#include "server/store.h"
+
+namespace tensorlend::internal {
+
+// A call that waits for another daemon's value.
+struct PullReader {
+  AccountPtr account;
+  absl::Duration timeout;  // For all of it.
+  bool waits_for_room = false;
+  Done<ValuePtr> done;
+};
+
+// One transfer of a value into pooled blocks, for any number of readers. It
+// goes on for as long as one of them waits. Used on the event loop.
+class Pull : public std::enable_shared_from_this<Pull> {
+ public:
+  struct Plan {
+    std::string ref;
+    uint64_t serial = 0;  // The copy's, here.
+    std::string context;  // For errors.
+    // The call is a Take, which the value's Provenance then settles.
+    bool take = false;
+    // Runs once: before any reader hears, or when the last one has left.
+    // The account is the one that pays for the value.
+    std::function<void(const absl::StatusOr<ValuePtr>&, AccountPtr)> on_end;
+  };
+
+  // `call` is a Download or a Take that nothing has been read from.
+  Pull(EventLoop& loop, Allocator& allocator, std::shared_ptr<PeerCall> call,
+       Plan plan);
+
+  // The first reader starts the transfer. The pull must not have ended.
+  void Join(CallId id, PullReader reader);
+  // Fails one reader, if it is still waiting.
+  void Leave(CallId id, const absl::Status& status);
+
+ private:
+  struct Waiter : PullReader {
+    EventLoop::TimerId timer;
+    absl::Status shortage;  // Why there was no room, on its account.
+  };
+
+  absl::Status Describe(const std::string& first_message);
+  // Asks for room on each reader's account in turn, and then waits for some.
+  void Reserve();
+  void Refuse(const AccountPtr& account, const absl::Status& status);
+  absl::Status Fill(const Blocks& blocks);
+  void End(const absl::Status& status);
+
+  EventLoop& loop_;
+  Allocator& allocator_;
+  std::shared_ptr<PeerCall> call_;
+  Plan plan_;
+  std::map<CallId, Waiter> waiters_;  // Oldest first.
+  std::shared_ptr<StoredValue> value_;
+  AccountPtr payer_;
+  CallId allocation_ = 0;
+  bool short_of_room_ = false;  // The allocation is one that waits.
+  bool ended_ = false;
+};
+
+}  // namespace tensorlend::internal
+
+#endif  // TENSORLEND_SERVER_PEERS_PULL_H_
