@@ -36,7 +36,7 @@
 // it rings every bell, which the dead process may have been about to do.
 //
 // Nothing here is trusted: indices are masked, and loops are bounded.
-// tests/unit checks these functions over every interleaving of small cases.
+// tests/rings checks these functions over every interleaving of small cases.
 #ifndef TENSORLEND_COMMON_CHANNELS_RING_H_
 #define TENSORLEND_COMMON_CHANNELS_RING_H_
 
@@ -297,11 +297,8 @@ struct BasicRing {
 
   // Finishes or undoes the last send of a sender that will make no more.
   void Seal(const Census& in_use) {
-    Seq last = head.load();
-    if (RingEntry::From(entries[(last + 1) % kEntries].load()).seq ==
-        last + 1) {
-      head.store(++last);
-    }
+    const Seq last = LastPublished();
+    head.store(last);
     for (uint32_t slot = 0, end = in_use.slots(); slot < end; ++slot) {
       const SlotState state = SlotState::From(states[slot].load());
       if (state.kind == SlotState::kSent && state.serial > last) {
@@ -351,8 +348,15 @@ struct BasicRing {
     return won ? std::optional(slot) : std::nullopt;
   }
 
+  // The head may be one behind, and that message may already be claimed.
+  Seq LastPublished() const {
+    const Seq next = head.load() + 1;
+    const Seq found = RingEntry::From(entries[next % kEntries].load()).seq;
+    return found >= next ? next : next - 1;
+  }
+
   void SkipToHead(uint32_t lane) {
-    const Seq last = head.load();
+    const Seq last = LastPublished();
     lanes[lane].start.store(last);
     lanes[lane].cursor.store(last);
   }
