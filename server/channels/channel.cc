@@ -263,10 +263,24 @@ void Channel::Delete() {
   }
 }
 
+void Channel::Scrub(Outlet& outlet) const {
+  for (uint32_t lane = 0; lane < outlet.census().lanes(); ++lane) {
+    if (!groups_.contains(lane)) outlet.ring().CloseLane(lane);
+  }
+  std::set<uint32_t> rows;
+  for (const Endpoint& receiver : values(receivers_))
+    rows.insert(receiver.row());
+  for (uint32_t member = 0; member < outlet.census().members(); ++member) {
+    if (!rows.contains(MemberRow(member))) outlet.ClearRow(MemberRow(member));
+  }
+  outlet.Seal();
+}
+
 std::vector<EndpointId> Channel::Tidy() {
   std::vector<EndpointId> forgotten;
   std::erase_if(senders_, [&](const auto& entry) {
     const Endpoint& sender = entry.second;
+    if (deleted_ && sender.phase == Phase::kClosed) Scrub(*sender.outlet);
     sender.outlet->Sweep();
     if (sender.phase != Phase::kClosed || !sender.outlet->empty()) return false;
     const Ring& ring = sender.outlet->ring();

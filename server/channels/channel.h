@@ -106,6 +106,10 @@ class Channel {
   void OpenLane(const Endpoint& sender, uint32_t lane) const;
   void DeleteLane(uint32_t lane);
   void KeepBacklog();
+  // Removes from a closed sender's ring what belongs to nobody. There is
+  // nothing unless it was overwritten, and then that would keep its blocks for
+  // ever.
+  void Scrub(Outlet& outlet) const;
   uint64_t Dropped(uint32_t lane) const;
   // Tells every endpoint that something has changed.
   void Announce() const;
