@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda_driver import fill, read
-from support import MIB, Peer, run, wait_for_stats, wait_until
+from support import MIB, Peer, run, stopped, wait_for_stats, wait_until
 
 import tensorlend as tl
 
@@ -257,3 +257,109 @@ def test_grpc_stubs_move_it_by_copy(client, daemon, device):
     view = client.take("x")
     assert (view.device, read(view).tobytes()) == (device, data)
     assert client.stats()["devices"][device]["quarantined_bytes"] == 0
+
+
+# Channels.
+
+
+def test_sending_receiving_forwarding_and_putting_copy_nothing(client, backend, device):
+    code = """
+        c = tl.connect()
+        message = c.receiver("in").recv(30)
+        assert (message.device, message.readonly, message.meta) == (sys.argv[1], True, {"n": 1})
+        c.sender("out").send(message)
+        c.put(message, "x")
+        assert c.copied_bytes == 0
+        """
+    tx, rx = client.sender("in", device=device), client.receiver("out")
+    buffer = tx.empty(100, "int32")
+    fill(backend.cuda, buffer, 7)
+    tx.send(buffer, meta={"n": 1})
+    run(code, device)
+    forwarded, stored = rx.recv(30), client.take("x")
+    assert client.copied_bytes == 0
+    assert (forwarded.device, forwarded.data_ptr()) == (device, stored.data_ptr())
+    del buffer
+    with client.receiver("in") as later:
+        for _ in range(40):
+            tx.send(np.zeros(100, np.int32))
+            later.recv(30)
+    assert (read(forwarded) == 7).all()
+    forwarded.ack()
+    del forwarded, stored
+    wait_for_stats(client, used_bytes=0, leases=0)
+
+
+def test_a_message_may_mix_devices_and_have_no_elements(client, device):
+    tx, rx = client.sender("c"), client.receiver("c")
+    there = {"grid": GRID, "none": np.ones((0, 6), "float16"), "scalar": np.array(True)}
+    stored = client.take(client.put(there, device=device))
+    copied = client.copied_bytes
+    tx.send({**stored, "here": GRID})
+    assert client.copied_bytes == copied + GRID.nbytes
+    message = rx.recv(30)
+    assert [tensor.device for tensor in message.values()] == [device] * 3 + ["cpu"]
+    for name, array in {**there, "here": GRID}.items():
+        np.testing.assert_array_equal(read(message[name]), array, strict=True)
+    tx = client.sender("c", device=device)
+    for value in (tx.empty((0, 6), "float16"), there["none"]):
+        tx.send(value)
+        message = rx.recv(30)
+        assert (message.device, message.shape, message.dtype) == (device, (0, 6), "float16")
+
+
+def test_a_warm_channel_needs_no_daemon(backend, device):
+    def exchange(number):
+        tx.send(np.full(100, number, np.int32))
+        assert (read(rx.recv(30)) == number).all()
+
+    with tl.serve(LIMIT, **backend.options) as daemon, tl.connect() as client:
+        tx, rx = client.sender("c", device=device), client.receiver("c")
+        # A GPU view's hold ends on another thread, which may lag by any number of rounds.
+        stock = [tx.empty(100, "int32") for _ in range(200)]
+        exchange(0)
+        del stock
+        wait_for_stats(client, leases=0)
+        with stopped(daemon.pid):
+            for number in range(200 if backend.cuda else 1000):
+                exchange(number)
+
+
+def test_a_killed_receivers_block_is_reused_only_if_no_device_can_be_reading_it(client, device):
+    code = """
+        message = tl.connect().receiver("c").recv(30)
+        message.data_ptr()
+        say("holding"); input()
+        """
+    tx = client.sender("c", device=device, backlog=1)
+    buffer = tx.empty(MIB, "uint8")
+    address, neighbour = buffer.data_ptr(), tx.empty(MIB, "uint8")
+    tx.send(buffer)
+    del buffer
+    with Peer(code) as peer:
+        assert peer.hear() == "holding"
+    wait_for_stats(client, used_bytes=neighbour.nbytes, leases=1)
+    later = [tx.empty(MIB, "uint8") for _ in range(4)]
+    usage = client.stats()["devices"][device]
+    if device == "cpu":
+        assert usage["quarantined_bytes"] == 0
+    else:
+        assert usage["quarantined_bytes"] >= MIB
+        assert address not in [buffer.data_ptr() for buffer in later]
+    del neighbour, later
+    wait_for_stats(client, used_bytes=0, pooled_bytes=0)
+
+
+def test_a_message_is_given_to_a_model_with_no_copy(client, device, tmp_path):
+    models = pytest.importorskip("models", reason="needs the onnx package")
+    (tmp_path / "not.onnx").write_bytes(models.NOT)
+    client.put_model(tmp_path / "not.onnx", "not")
+    tx, rx = client.sender("c", device=device), client.receiver("c")
+    tx.send({"x": np.array([True, False])})
+    message, copied = rx.recv(30), client.copied_bytes
+    if device.startswith("cuda:"):
+        with pytest.raises(ValueError, match="cuda:0"):
+            client.run("not", message)
+        return
+    assert read(client.run("not", message)["y"]).tolist() == [False, True]
+    assert client.copied_bytes == copied

@@ -1,0 +1,79 @@
+"""What is particular to CUDA in channels."""
+
+import os
+
+import numpy as np
+import pytest
+from cuda_driver import read
+from support import Peer, run, wait_for_stats
+
+COUNT = 1024
+
+# Queues a slow read of each frame on a stream of its own, and drops the view at once.
+READER = f"""
+    from cuda_driver import Cuda
+    cuda, rx, rounds = Cuda(), tl.connect().receiver("frames"), int(sys.argv[1])
+    stream, log = cuda.stream(), cuda.allocate(rounds * {COUNT} * 4)
+    say("ready")
+    for i in range(rounds):
+        frame = rx.recv(60)
+        cuda.work(0.2 if i == 1 else 0.002 * (i > 0), stream)
+        cuda.copy(log + i * frame.nbytes, frame.data_ptr(), frame.nbytes, stream)
+        if sys.argv[2] == "True":
+            frame.release_after(stream)
+        del frame
+    cuda.wait(stream)
+    seen = cuda.download(log, rounds * {COUNT}).reshape(rounds, -1)
+    say((seen != np.arange(rounds)[:, None]).any(axis=1).sum(), "wrong")
+    """
+
+
+@pytest.mark.parametrize("named_streams", [False, True])
+def test_every_message_matches_with_slow_work_on_both_sides(cuda, client, named_streams):
+    rounds, stream, addresses = 1000, cuda.stream(), set()
+    tx = client.sender("frames", device="cuda:0")
+    with Peer(READER, rounds, named_streams) as reader:
+        assert reader.hear() == "ready"
+        for i in range(rounds):
+            buffer = tx.empty(COUNT, "int32")
+            addresses.add(buffer.data_ptr())
+            cuda.work(0.2 if i == 0 else 0.0005, stream)
+            cuda.fill(buffer.data_ptr(), i, COUNT, stream)
+            tx.send(buffer, stream=stream if named_streams else None)
+        assert reader.hear() == "0 wrong"
+    assert len(addresses) < rounds
+
+
+def test_a_block_is_not_reused_while_a_receivers_work_is_queued(cuda, client):
+    tx, rx = client.sender("c", device="cuda:0"), client.receiver("c")
+    tx.send(np.ones(COUNT, np.int32))
+    view, stream, log = rx.recv(), cuda.stream(), cuda.allocate(COUNT * 4)
+    address = view.data_ptr()
+    with cuda.blocked(stream):
+        cuda.copy(log, address, view.nbytes, stream)
+        view.ack()
+        del view
+        buffers = [tx.empty(COUNT, "int32") for _ in range(40)]
+        assert address not in [buffer.data_ptr() for buffer in buffers]
+    del buffers
+    wait_for_stats(client, leases=0, used_bytes=0)
+
+
+def test_a_member_that_cannot_see_the_gpu_loses_nothing(client):
+    code = """
+        rx = tl.connect().receiver("c", group="g")
+        for _ in range(6):  # More than the limit on redeliveries.
+            try:
+                rx.recv(30)
+            except ValueError as error:
+                say(error)
+        """
+    tx = client.sender("c", device="cuda:0")
+    for i in range(2):
+        tx.send(np.full(COUNT, i, np.int32))
+    errors = run(code, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}).stdout.splitlines()
+    uuid = client.stats()["devices"]["cuda:0"]["uuid"]
+    assert [uuid in error for error in errors] == [True] * 6
+    rx = client.receiver("c", group="g")
+    messages = [rx.recv(30) for _ in range(2)]
+    assert [(read(m)[0], m.redelivered) for m in messages] == [(0, False), (1, False)]
