@@ -18,9 +18,10 @@ target_link_libraries(tensorlend_common
 
 # Apart from the rest, so that the Python extension does not load ONNX Runtime.
 add_library(tensorlend_common_ort STATIC
-  ort_dlpack.cc ort_view.cc onnx/run.cc onnx/scratch.cc onnx/session.cc onnx/signature.cc)
+  ort_dlpack.cc ort_view.cc onnx/library.cc onnx/run.cc onnx/scratch.cc onnx/session.cc
+  onnx/signature.cc)
 target_link_libraries(tensorlend_common_ort PUBLIC tensorlend_common tensorlend::onnxruntime
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE ${CMAKE_DL_LIBS} nlohmann_json::nlohmann_json)
 
 # Apart too, so that a local client does not load gRPC. It uses only headers of the rest.
 add_library(tensorlend_dial STATIC rpc/dial.cc)

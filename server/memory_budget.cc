@@ -4,13 +4,10 @@
 
 #include <algorithm>
 #include <fstream>
-#include <string>
-#include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_split.h"
 #include "common/bounds.h"
+#include "common/cgroup.h"
 #include "common/text.h"
 
 namespace tensorlend::internal {
@@ -20,38 +17,17 @@ constexpr uint64_t kProgramBytes = 32 * kMiB;
 constexpr uint64_t kMinIndexBytes = 8 * kMiB;
 constexpr uint64_t kMaxIndexBytes = 8 * kGiB;
 
-// In a container, the mount may start part of the way down `group`, so a level
-// that is missing is skipped.
-uint64_t LeastLimit(const std::filesystem::path& mount,
-                    std::filesystem::path group, const char* file) {
-  uint64_t least = UINT64_MAX;
-  for (group = group.relative_path();; group = group.parent_path()) {
-    uint64_t limit = 0;
-    // No limit reads as "max".
-    if (std::ifstream(mount / group / file) >> limit) {
-      least = std::min(least, limit);
-    }
-    if (group.empty()) return least;
-  }
-}
-
 }  // namespace
 
 uint64_t AvailableMemory(const std::filesystem::path& root) {
   uint64_t available =
       static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
-  const std::filesystem::path mounts = root / "sys/fs/cgroup";
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const std::vector<std::string> fields =
-        absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    if (fields[1].empty()) {
-      available =
-          std::min(available, LeastLimit(mounts, fields[2], "memory.max"));
-    } else if (absl::StrContains(fields[1], "memory")) {
-      available = std::min(available, LeastLimit(mounts / fields[1], fields[2],
-                                                 "memory.limit_in_bytes"));
+  for (const std::filesystem::path& folder : CgroupFolders("memory", root)) {
+    // Of versions 2 and 1. No limit reads as "max".
+    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+      if (uint64_t limit = 0; std::ifstream(folder / file) >> limit) {
+        available = std::min(available, limit);
+      }
     }
   }
   return available;

@@ -1,13 +1,11 @@
 #include "server/runtime.h"
 
-#include <dlfcn.h>
-
 #include <filesystem>
 
 #include "absl/base/no_destructor.h"
 #include "absl/log/log.h"
-#include "absl/strings/str_format.h"
-#include "common/text.h"
+#include "common/onnx/library.h"
+#include "common/status.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -30,22 +28,10 @@ std::string LibraryOfPackage(std::filesystem::path package) {
 absl::Status Load(const std::string& path) {
   // With a slash, dlopen takes this very file, not the linked one of that name.
   std::error_code ignored;
-  void* library = dlopen(std::filesystem::absolute(path, ignored).c_str(),
-                         RTLD_NOW | RTLD_LOCAL);
-  void* entry = library == nullptr ? nullptr : dlsym(library, "OrtGetApiBase");
-  if (entry == nullptr) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("Cannot use %s as ONNX Runtime: %s.", Quote(path),
-                        Printable(dlerror())));
-  }
-  const OrtApiBase* base = reinterpret_cast<decltype(&OrtGetApiBase)>(entry)();
-  const OrtApi* api = base->GetApi(ORT_API_VERSION);
-  if (api == nullptr) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s is ONNX Runtime %s; the daemon needs 1.%d or later.", Quote(path),
-        base->GetVersionString(), ORT_API_VERSION));
-  }
-  Ort::detail::Global::Api(api);
+  TL_ASSIGN_OR_RETURN(
+      const OrtApiBase* base,
+      LoadRuntimeLibrary(std::filesystem::absolute(path, ignored)));
+  Ort::detail::Global::Api(base->GetApi(ORT_API_VERSION));
   return absl::OkStatus();
 }
 

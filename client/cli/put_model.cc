@@ -1,14 +1,12 @@
 #include "client/cli/put_model.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
 
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
+#include "common/onnx/library.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "tensorlend/models.h"
 
 namespace {
@@ -33,21 +31,14 @@ absl::Status LoadRuntime(const std::string& choice) {
       choice.empty() || choice == "built-in"
           ? TENSORLEND_ONNXRUNTIME_SONAME
           : std::filesystem::absolute(choice, ignored).native();
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = library == nullptr ? nullptr : dlsym(library, "OrtGetApiBase");
-  if (entry == nullptr) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "Cannot load ONNX Runtime, which optimises the model: %s. Give "
-        "--onnxruntime the path of a libonnxruntime.so.",
-        dlerror()));
+  const auto loaded = internal::LoadRuntimeLibrary(path);
+  if (!loaded.ok()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "Cannot load ONNX Runtime, which optimises the model. ",
+        loaded.status().message(),
+        " Give --onnxruntime the path of a libonnxruntime.so."));
   }
-  loaded_runtime = reinterpret_cast<decltype(&OrtGetApiBase)>(entry)();
-  if (loaded_runtime->GetApi(ORT_API_VERSION) == nullptr) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("%s is ONNX Runtime %s, and 1.%d or later is needed.",
-                        internal::Quote(path),
-                        loaded_runtime->GetVersionString(), ORT_API_VERSION));
-  }
+  loaded_runtime = *loaded;
   return absl::OkStatus();
 }
 

@@ -21,7 +21,7 @@ struct Entry {
   Spec spec;
   bool column_major = false;
   bool big_endian = false;
-  Extent extent;
+  FileExtent extent;
   uint64_t header_bytes = 0;
   std::string shard;  // The name of the file, if it is one of several.
 };

@@ -14,7 +14,7 @@ namespace tensorlend::internal {
 
 class ExtentReader::Inflater {
  public:
-  explicit Inflater(const Extent& extent)
+  explicit Inflater(const FileExtent& extent)
       : file_(*extent.file),
         next_(extent.offset),
         left_(*extent.deflated_bytes),
@@ -63,7 +63,7 @@ class ExtentReader::Inflater {
   std::array<Bytef, 64 * kKiB> input_;
 };
 
-ExtentReader::ExtentReader(Extent extent) : extent_(std::move(extent)) {
+ExtentReader::ExtentReader(FileExtent extent) : extent_(std::move(extent)) {
   if (extent_.deflated_bytes) inflater_ = std::make_unique<Inflater>(extent_);
 }
 

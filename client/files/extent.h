@@ -13,7 +13,7 @@
 namespace tensorlend::internal {
 
 // A run of bytes in a file, which may be compressed.
-struct Extent {
+struct FileExtent {
   SharedFile file;
   uint64_t offset = 0;
   uint64_t bytes = 0;                      // Once inflated.
@@ -24,7 +24,7 @@ struct Extent {
 // Reads an extent from its start to its end.
 class ExtentReader {
  public:
-  explicit ExtentReader(Extent extent);
+  explicit ExtentReader(FileExtent extent);
   ExtentReader(const ExtentReader&) = delete;
   ExtentReader& operator=(const ExtentReader&) = delete;
   ~ExtentReader();
@@ -41,7 +41,7 @@ class ExtentReader {
  private:
   class Inflater;
 
-  Extent extent_;
+  FileExtent extent_;
   std::unique_ptr<Inflater> inflater_;
   uint64_t position_ = 0;
   uint32_t crc_ = 0;

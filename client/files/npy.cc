@@ -146,7 +146,7 @@ absl::StatusOr<Entry> ParseHeader(std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<Entry> ReadNpy(const Extent& extent) {
+absl::StatusOr<Entry> ReadNpy(const FileExtent& extent) {
   ExtentReader reader(extent);
   TL_ASSIGN_OR_RETURN(
       const std::string magic,

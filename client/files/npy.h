@@ -14,7 +14,7 @@ namespace tensorlend::internal {
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 // Describes the array that fills `extent`. The entry has no name.
-absl::StatusOr<Entry> ReadNpy(const Extent& extent);
+absl::StatusOr<Entry> ReadNpy(const FileExtent& extent);
 
 bool NpyHolds(DType dtype);
 

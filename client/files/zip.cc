@@ -100,7 +100,7 @@ absl::Status Widen(std::string_view extra, absl::Span<uint64_t* const> fields) {
 }
 
 // `record` is the fixed part of a member's record in the directory.
-absl::StatusOr<Extent> Locate(const SharedFile& file, std::string_view record,
+absl::StatusOr<FileExtent> Locate(const SharedFile& file, std::string_view record,
                               std::string_view extra) {
   if ((LoadInt(record, 8, 2) & kEncryptedFlag) != 0) {
     return Invalid("It is encrypted.");
@@ -125,7 +125,7 @@ absl::StatusOr<Extent> Locate(const SharedFile& file, std::string_view record,
     return Invalid("It claims that %s hold %s: it is damaged, or a zip bomb.",
                    FormatBytes(stored), FormatBytes(bytes));
   }
-  Extent extent = {.file = file,
+  FileExtent extent = {.file = file,
                    .offset = offset,
                    .bytes = bytes,
                    .crc = static_cast<uint32_t>(LoadInt(record, 16, 4))};
@@ -140,7 +140,7 @@ absl::Status CheckDisjoint(const std::vector<ZipMember>& members) {
   std::ranges::stable_sort(
       sorted, {}, [](const ZipMember* each) { return each->extent.offset; });
   for (size_t i = 1; i < sorted.size(); ++i) {
-    const Extent& before = sorted[i - 1]->extent;
+    const FileExtent& before = sorted[i - 1]->extent;
     if (before.offset + before.deflated_bytes.value_or(before.bytes) >
         sorted[i]->extent.offset) {
       return Invalid("Members %s and %s overlap: it is damaged, or a zip bomb.",
@@ -182,7 +182,7 @@ absl::StatusOr<std::vector<ZipMember>> ListZip(const SharedFile& file) {
     const size_t end = extra_at + extra_bytes + LoadInt(rest, 32, 2);
     if (end > rest.size()) return Damaged("directory");
     std::string name(rest.substr(kCentral.bytes, extra_at - kCentral.bytes));
-    absl::StatusOr<Extent> extent =
+    absl::StatusOr<FileExtent> extent =
         Locate(file, rest, rest.substr(extra_at, extra_bytes));
     if (!extent.ok()) return Within("Member " + Quote(name), extent.status());
     members.push_back({std::move(name), *std::move(extent)});

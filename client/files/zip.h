@@ -15,7 +15,7 @@ namespace tensorlend::internal {
 
 struct ZipMember {
   std::string name;
-  Extent extent;
+  FileExtent extent;
 };
 
 // The members, in the directory's order. Their extents are within the file, do
