@@ -9,6 +9,7 @@
 #include "absl/log/initialize.h"
 #include "absl/strings/str_split.h"
 #include "common/address.h"
+#include "common/command_line.h"
 #include "server/daemon.h"
 
 namespace {
@@ -183,7 +184,11 @@ int main(int argc, char** argv) {
   app.add_option("--python-onnxruntime", options.python_onnxruntime)->group("");
   app.add_option("--parent-fd", options.parent_fd)->group("");
   app.add_option("--remove-directory", scratch)->group("");
-  CLI11_PARSE(app, argc, argv);
+  tl::UnmarkOptions(app);
+  app.failure_message([](const CLI::App* failed, const CLI::Error& error) {
+    return tl::WithoutMarks(CLI::FailureMessage::simple(failed, error));
+  });
+  CLI11_PARSE(app, tl::MarkWords(argc, argv));
   options.idle_time = absl::Seconds(idle_seconds);
   options.logged_calls = SetLogLevel(log_level);
   // Not by CLI11, which would also split the flag's paths at their commas.

@@ -30,6 +30,8 @@ absl::Status Info(const Settings& settings,
 struct RmArguments {
   std::vector<std::string> keys;
   bool prefix = false;
+  bool channel = false;
+  std::optional<std::string> group;
   bool force = false;
 };
 absl::Status Rm(const Settings& settings, const RmArguments& arguments);

@@ -1,11 +1,10 @@
-// demo: this process makes frames, and a child reads them.
+// demo: this process makes frames, and a child reads them from a channel.
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <deque>
-#include <functional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -25,25 +24,7 @@ constexpr std::array<int64_t, 3> kShape = {1080, 1920, 3};
 constexpr size_t kFrameBytes = kShape[0] * kShape[1] * kShape[2];
 constexpr size_t kFramesKept = 8;
 constexpr absl::Duration kPatience = absl::Seconds(30);
-
-// How frames travel. The producer uses the first two, and the consumer the
-// last.
-struct HandOver {
-  std::function<absl::StatusOr<Tensor>()> empty;
-  std::function<absl::Status(const Tensor&)> send;
-  std::function<absl::StatusOr<Value>()> receive;
-};
-
-HandOver OpenHandOver(Client& client) {
-  return {
-      .empty = [&] { return client.Empty(kShape, DType::kUInt8); },
-      .send =
-          [&](const Tensor& frame) {
-            return client.Put(frame, {.name = "frame"}).status();
-          },
-      .receive = [&] { return client.Take("frame", {.timeout = kPatience}); },
-  };
-}
+constexpr char kChannel[] = "frames";
 
 double Microseconds() { return absl::ToDoubleMicroseconds(Now()); }
 
@@ -54,13 +35,14 @@ double Median(std::vector<double> samples) {
 
 // Answers each frame, and then holds the last few until it is killed.
 absl::Status Consume(Client& client, int frames, Line& producer) {
-  const HandOver hand_over = OpenHandOver(client);
+  TL_ASSIGN_OR_RETURN(Receiver receiver, client.OpenReceiver(kChannel));
   std::deque<Tensor> kept;
   producer.Say("ready");
   for (int number = 0; number < frames; ++number) {
-    TL_ASSIGN_OR_RETURN(const Value value, hand_over.receive());
+    TL_ASSIGN_OR_RETURN(const Message message,
+                        receiver.Receive({.timeout = kPatience}));
     const double received_at = Microseconds();
-    const Tensor& frame = kept.emplace_back(std::get<Tensor>(value));
+    const Tensor& frame = kept.emplace_back(*message.tensor());
     if (frame.nbytes() != kFrameBytes ||
         !HasPattern(frame.data(), kFrameBytes, number)) {
       return absl::DataLossError(
@@ -92,16 +74,17 @@ double TimeCopy() {
 
 absl::Status Produce(Client& client, int frames, Line& consumer,
                      Json& figures) {
-  const HandOver hand_over = OpenHandOver(client);
+  TL_ASSIGN_OR_RETURN(Sender sender, client.OpenSender(kChannel));
   TL_RETURN_IF_ERROR(consumer.Hear().status());
   std::vector<double> delays;
   uint64_t verified_bytes = 0;
   Json answer;
   for (int number = 0; number < frames; ++number) {
-    TL_ASSIGN_OR_RETURN(const Tensor frame, hand_over.empty());
+    TL_ASSIGN_OR_RETURN(const Tensor frame,
+                        sender.Empty(kShape, DType::kUInt8));
     FillPattern(frame.mutable_data(), kFrameBytes, number);
     const double sent_at = Microseconds();
-    TL_RETURN_IF_ERROR(hand_over.send(frame));
+    TL_RETURN_IF_ERROR(sender.Send(frame, {.timeout = kPatience}));
     TL_ASSIGN_OR_RETURN(answer, consumer.Hear());
     delays.push_back(answer["received_at"].get<double>() - sent_at);
     verified_bytes += answer["verified_bytes"].get<uint64_t>();
@@ -111,7 +94,7 @@ absl::Status Produce(Client& client, int frames, Line& consumer,
   figures["copied_bytes"] =
       client.copied_bytes() + answer["copied_bytes"].get<uint64_t>();
   figures["median_hand_over_us"] = Median(std::move(delays));
-  return absl::OkStatus();
+  return sender.Finish();
 }
 
 absl::Status KillHolder(Client& client, Child& consumer, Json& figures) {
@@ -157,7 +140,8 @@ absl::Status Demo(const Settings& settings, int frames) {
   tell(absl::StrFormat(
       "Three processes: a private daemon (pid %d), a producer (%d) and a "
       "consumer (%d).\n\n"
-      "The producer draws 1080p frames of %s in shared memory, and the "
+      "The producer draws 1080p frames of %s in shared memory and sends them "
+      "on a channel.\nThe "
       "consumer checks every byte.\n",
       daemon->pid(), getpid(), consumer->pid(), Size(kFrameBytes)));
 

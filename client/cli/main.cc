@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
 #include <exception>
 #include <functional>
 #include <iostream>
@@ -13,17 +14,18 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "client/cli/commands.h"
 #include "client/cli/processes.h"
 #include "client/cli/text.h"
+#include "common/command_line.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace tensorlend::cli {
 namespace {
 
+using internal::UnmarkOptions;
 using Action = std::function<absl::Status(const Settings&)>;
 
 absl::StatusOr<absl::Duration> ParseTime(std::string_view text) {
@@ -64,34 +66,6 @@ CLI::Option* AddParsed(CLI::App& app, const std::string& flag, const char* type,
   };
   return app.add_option_function<std::string>(flag, store, help)
       ->type_name(type);
-}
-
-// CLI11 reads "[a,b]" as a list and "++" as the end of a command, and forgets
-// "--" once each positional has a word. Any of these may be a value's name, so
-// such words go through it behind a mark.
-constexpr std::string_view kMark = "\x01";
-
-// In the reverse order that CLI11 wants.
-std::vector<std::string> MarkWords(int argc, char** argv) {
-  std::vector<std::string> words;
-  bool literal = false;
-  for (int i = 1; i < argc; ++i) {
-    const std::string_view word = argv[i];
-    if (word == "--" && !std::exchange(literal, true)) continue;
-    const bool special = literal || word == "++" || word.starts_with('[') ||
-                         word.starts_with(kMark);
-    words.push_back(absl::StrCat(special ? kMark : "", word));
-  }
-  std::ranges::reverse(words);
-  return words;
-}
-
-std::string Unmark(const std::string& word) {
-  return std::string(absl::StripPrefix(word, kMark));
-}
-
-void UnmarkOptions(CLI::App& app) {
-  for (CLI::Option* option : app.get_options()) option->transform(Unmark);
 }
 
 Action AddLs(CLI::App& app) {
@@ -169,9 +143,19 @@ Action AddGet(CLI::App& app) {
 Action AddRm(CLI::App& app) {
   auto in = std::make_shared<RmArguments>();
   app.add_option("keys", in->keys, "Names or refs.")->required();
-  app.add_flag("--prefix", in->prefix,
-               "Remove every value whose name starts with one of the keys.");
-  app.add_flag("-f,--force", in->force, "A missing value is not an error.");
+  CLI::Option* prefix = app.add_flag(
+      "--prefix", in->prefix,
+      "Remove every value whose name starts with one of the keys.");
+  CLI::Option* channel = app.add_flag(
+      "-c,--channel", in->channel,
+      "The keys are channels. Their undelivered messages are discarded.");
+  channel->excludes(prefix);
+  app.add_option_function<std::string>(
+         "--group", [in](const std::string& group) { in->group = group; },
+         "Remove only this group of each channel.")
+      ->type_name("NAME")
+      ->needs(channel);
+  app.add_flag("-f,--force", in->force, "A missing one is not an error.");
   return [in](const Settings& settings) { return Rm(settings, *in); };
 }
 
@@ -234,8 +218,12 @@ Action AddServe(CLI::App& app) {
     if (!settings.address.empty()) {
       setenv("TENSORLEND_ADDRESS", settings.address.c_str(), /*replace=*/1);
     }
+    if (!settings.token_file.empty()) {
+      setenv("TENSORLEND_TOKEN_FILE", settings.token_file.c_str(),
+             /*replace=*/1);
+    }
     std::vector<std::string> flags = app.remaining();
-    std::ranges::transform(flags, flags.begin(), Unmark);
+    std::ranges::transform(flags, flags.begin(), internal::Unmark);
     return ExecDaemon(std::move(flags));
   };
 }
@@ -261,8 +249,8 @@ constexpr auto kCommands = std::to_array<Command>({
      "put model.safetensors weights", AddPut},
     {"get", "Save a value to a file; print its ref.",
      "get frame frame.npy --wait 10s", AddGet},
-    {"rm", "Remove values. Views of them stay valid.", "rm --prefix cache/",
-     AddRm},
+    {"rm", "Remove values or channels. Views of them stay valid.",
+     "rm --prefix cache/", AddRm},
     {"run", "Run a model in the daemon.",
      "run detector images=@frame.npy --save boxes.npz", AddRun},
     {"health", "Exit with 0 if the daemon answers, and otherwise 1.",
@@ -273,10 +261,39 @@ constexpr auto kCommands = std::to_array<Command>({
      AddDemo},
 });
 
+// The library reads the variables, for whatever no flag has set.
+void AddCredentials(CLI::App& app, Settings& settings) {
+  constexpr char kGroup[] = "For an address that is host:port";
+  const auto add = [&](const char* flag, const char* type, std::string& value,
+                       const char* help) {
+    app.add_option(flag, value, help)->type_name(type)->group(kGroup);
+  };
+  Credentials& credentials = settings.credentials;
+  add("--token-file", "FILE", settings.token_file,
+      "Its first line is the token. Default: $TENSORLEND_TOKEN_FILE, or else "
+      "the token in $TENSORLEND_TOKEN.");
+  app.add_flag_function(
+         "--tls,!--no-tls",
+         [&credentials](int64_t count) { credentials.tls = count > 0; },
+         "Default: $TENSORLEND_TLS, or else on, unless the host is loopback "
+         "and nothing below is set.")
+      ->group(kGroup);
+  add("--tls-ca", "FILE", credentials.tls_ca,
+      "The authorities to trust. Default: $TENSORLEND_TLS_CA, or else the "
+      "system's.");
+  add("--tls-server-name", "NAME", credentials.tls_server_name,
+      "The name in the daemon's certificate. Default: "
+      "$TENSORLEND_TLS_SERVER_NAME, or else the host's.");
+  add("--client-cert", "FILE", credentials.client_cert,
+      "This client's certificate. Default: $TENSORLEND_CLIENT_CERT.");
+  add("--client-key", "FILE", credentials.client_key,
+      "Its private key. Default: $TENSORLEND_CLIENT_KEY.");
+}
+
 void AddSettings(CLI::App& app, Settings& settings) {
   app.add_option("--address", settings.address,
-                 "The daemon's, as unix:///dir/name.sock. Default: this "
-                 "user's default socket.")
+                 "The daemon's, as unix:///dir/name.sock or host:port. "
+                 "Default: this user's default socket.")
       ->type_name("ADDRESS")
       ->envname("TENSORLEND_ADDRESS");
   AddParsed(app, "--connect-timeout", "TIME", settings.connect_timeout,
@@ -295,6 +312,7 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", "tensorlend " TENSORLEND_VERSION);
   app.require_subcommand(0, 1)->fallthrough();
   AddSettings(app, settings);
+  AddCredentials(app, settings);
   std::map<std::string, Action> actions;
   for (const Command& command : kCommands) {
     CLI::App& sub = *app.add_subcommand(command.name, command.summary);
@@ -309,11 +327,11 @@ int Main(int argc, char** argv) {
       "daemon, 5 denied, 6 out of memory, 7 timed out.");
 
   try {
-    app.parse(MarkWords(argc, argv));
+    app.parse(internal::MarkWords(argc, argv));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    const std::string problem = absl::StrReplaceAll(
-        absl::StripPrefix(error.what(), "tensorlend: "), {{kMark, ""}});
+    const std::string problem = internal::WithoutMarks(
+        std::string(absl::StripPrefix(error.what(), "tensorlend: ")));
     const auto chosen = app.get_subcommands();
     Report(settings,
            absl::InvalidArgumentError(absl::StrCat(
@@ -337,7 +355,10 @@ int Main(int argc, char** argv) {
 // Only reporting a failure could throw.
 // NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) try {
-  return tensorlend::cli::Main(argc, argv);
+  const int status = tensorlend::cli::Main(argc, argv);
+  // Not exit(), in which gRPC waits two seconds if it has used TLS.
+  std::cout.flush();
+  std::_Exit(status);
 } catch (const std::exception& error) {
   return tensorlend::cli::Report({}, absl::InternalError(error.what()));
 }

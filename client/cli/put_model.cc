@@ -33,10 +33,10 @@ absl::Status LoadRuntime(const std::string& choice) {
           : std::filesystem::absolute(choice, ignored).native();
   const auto loaded = internal::LoadRuntimeLibrary(path);
   if (!loaded.ok()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "Cannot load ONNX Runtime, which optimises the model. ",
-        loaded.status().message(),
-        " Give --onnxruntime the path of a libonnxruntime.so."));
+    return absl::FailedPreconditionError(
+        absl::StrCat("Cannot load ONNX Runtime, which optimises the model. ",
+                     loaded.status().message(),
+                     " Give --onnxruntime the path of a libonnxruntime.so."));
   }
   loaded_runtime = *loaded;
   return absl::OkStatus();

@@ -6,12 +6,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "client/cli/text.h"
 #include "client/reaper.h"
 #include "client/wire.h"
 #include "common/clock.h"
+#include "common/secrets.h"
 #include "common/status.h"
 #include "tensorlend/files.h"
 
@@ -22,12 +24,20 @@ std::string ClientName(const Settings& settings) {
   return absl::StrFormat("tensorlend %s[%d]", settings.command, getpid());
 }
 
-ConnectOptions MakeConnectOptions(const Settings& settings) {
+absl::StatusOr<ConnectOptions> MakeConnectOptions(const Settings& settings) {
   // Long enough for a daemon that a script has just started.
   constexpr absl::Duration kDefaultTimeout = absl::Seconds(2);
-  return {.address = settings.address,
-          .name = ClientName(settings),
-          .timeout = settings.connect_timeout.value_or(kDefaultTimeout)};
+  ConnectOptions options = {
+      .address = settings.address,
+      .name = ClientName(settings),
+      .timeout = settings.connect_timeout.value_or(kDefaultTimeout),
+      .credentials = settings.credentials};
+  if (!settings.token_file.empty()) {
+    TL_ASSIGN_OR_RETURN(const auto tokens,
+                        internal::ReadTokens(settings.token_file));
+    options.credentials.token = tokens.front();
+  }
+  return options;
 }
 
 Exit ExitFor(const absl::Status& status) {
@@ -54,8 +64,8 @@ Exit ExitFor(const absl::Status& status) {
 
 absl::Status WithClient(const Settings& settings,
                         absl::FunctionRef<absl::Status(Client&)> work) {
-  TL_ASSIGN_OR_RETURN(Client client,
-                      Client::Connect(MakeConnectOptions(settings)));
+  TL_ASSIGN_OR_RETURN(ConnectOptions options, MakeConnectOptions(settings));
+  TL_ASSIGN_OR_RETURN(Client client, Client::Connect(std::move(options)));
   absl::Status status = work(client);
   internal::DrainReaper({.deadline = internal::Now() + absl::Seconds(10)})
       .IgnoreError();

@@ -19,6 +19,9 @@ struct Settings {
   std::string address;
   std::optional<absl::Duration> connect_timeout;
   bool json = false;
+  // The token has no flag: other users can read a command line.
+  std::string token_file;
+  Credentials credentials;
 };
 
 // The exit statuses, which docs/cli.md lists.

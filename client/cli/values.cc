@@ -73,6 +73,16 @@ absl::Status RemoveByPrefix(Client& client, const std::string& prefix,
   return absl::OkStatus();
 }
 
+absl::Status Remove(Client& client, const RmArguments& arguments,
+                    const std::string& key, Json& removed) {
+  if (arguments.prefix) return RemoveByPrefix(client, key, removed);
+  TL_RETURN_IF_ERROR(arguments.channel ? client.DeleteChannel(
+                                             key, arguments.group.value_or(""))
+                                       : client.Delete(key));
+  removed.push_back(key);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Ls(const Settings& settings, const LsArguments& arguments) {
@@ -99,14 +109,15 @@ absl::Status Rm(const Settings& settings, const RmArguments& arguments) {
     return absl::InvalidArgumentError(
         "An empty prefix would remove every value, so nothing was removed.");
   }
+  if (arguments.group == "") {
+    return absl::InvalidArgumentError(
+        "The group's name is empty, so nothing was removed.");
+  }
   return WithClient(settings, [&](Client& client) {
     Json removed = Json::array();
     absl::Status failure;
     for (const std::string& key : arguments.keys) {
-      absl::Status status = arguments.prefix
-                                ? RemoveByPrefix(client, key, removed)
-                                : client.Delete(key);
-      if (status.ok() && !arguments.prefix) removed.push_back(key);
+      absl::Status status = Remove(client, arguments, key, removed);
       if (status.ok() || (arguments.force && IsNotFound(status))) continue;
       // The caller reports the last one.
       Report(settings, std::exchange(failure, std::move(status)));

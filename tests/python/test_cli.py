@@ -51,7 +51,9 @@ def test_the_manuals_examples_run(client):
 
 
 def test_the_manual_and_the_help_name_the_same_variables():
-    helps = "".join(cli(command, "--help").stdout for command in COMMANDS[1:])
+    helps = cli("--help").stdout + "".join(
+        cli(command, "--help").stdout for command in COMMANDS[1:]
+    )
     manual = (ROOT / "docs/cli.md").read_text()
     assert set(re.findall(r"TENSORLEND_\w+", helps)) == set(re.findall(r"TENSORLEND_\w+", manual))
     overview = cli(status=2).stderr
