@@ -1,7 +1,7 @@
 """Runs images through decoder -> ONNX Runtime -> consumer, each in a process of its own.
 
-The pipeline runs over tensorlend and then over multiprocessing queues. Both must give the results
-of a single process, bit for bit.
+The pipeline runs over tensorlend channels and then over multiprocessing queues. Both must give the
+results of a single process, bit for bit.
 """
 
 import argparse
@@ -27,7 +27,7 @@ Hand-off: from ready to send until the receiver has a usable array. It is the me
   {timed} frames that went one at a time, so none waited behind another.
 Bytes copied, for all {total} frames:
   tensorlend  the clients' copied_bytes. Frames are written straight into shared memory; the
-              model's outputs are private, so publishing copies them once.
+              model's outputs are private, so sending copies them once.
   queue       each array's size twice, into the pipe and out of it. Pickling's own copies
               are not counted."""
 

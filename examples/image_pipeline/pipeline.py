@@ -78,22 +78,22 @@ class Pipeline:
                 self._free_slots.acquire()
             buffer = self._frames.empty(wanted.shape, wanted.dtype)
             images.decode_into(path, np.asarray(buffer), wanted.channels_first)
-            self._frames.send(index, {wanted.name: buffer})
+            self._frames.send({wanted.name: buffer})
         return StageReport(bytes_copied_sending=self._frames.copied_bytes)
 
     def infer(self) -> StageReport:
         model = Model(self._job.model)
         hand_offs = []
-        for index in range(len(self._job.frames)):
-            inputs, seconds = self._frames.receive(index)
+        for _ in self._job.frames:
+            inputs, seconds = self._frames.receive()
             hand_offs.append(seconds)
-            self._outputs.send(index, model.run(inputs))
+            self._outputs.send(model.run(inputs))
         return StageReport(self._frames.copied_bytes, self._outputs.copied_bytes, hand_offs)
 
     def consume(self) -> StageReport:
         report = StageReport()
         for index in range(len(self._job.frames)):
-            outputs, seconds = self._outputs.receive(index)
+            outputs, seconds = self._outputs.receive()
             report.hand_offs.append(seconds)
             report.results.append(Result.of(outputs))
             for _ in range(self._job.slots(index)):

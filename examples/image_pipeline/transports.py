@@ -18,7 +18,7 @@ import tensorlend as tl
 
 
 class TensorlendHop:
-    """Through the daemon's store: the sender puts numbered names, and the receiver takes them."""
+    """Through a channel. Its backlog keeps what is sent before the receiver has started."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -28,20 +28,28 @@ class TensorlendHop:
         # Each process connects for itself, to the daemon that its parent started.
         return tl.connect(name=self._name)
 
+    @cached_property
+    def _sender(self) -> tl.Sender:
+        return self._client.sender(self._name)
+
+    @cached_property
+    def _receiver(self) -> tl.Receiver:
+        return self._client.receiver(self._name)
+
     @property
     def copied_bytes(self) -> int:
         return self._client.copied_bytes
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> tl.Tensor:
         """Returns shared memory, which send() will not need to copy."""
-        return self._client.empty(shape, dtype)
+        return self._sender.empty(shape, dtype)
 
-    def send(self, index: int, arrays: Mapping[str, Any]) -> None:
-        self._client.put(arrays, f"{self._name}/{index}", meta={"ready": time.monotonic()})
+    def send(self, arrays: Mapping[str, Any]) -> None:
+        self._sender.send(arrays, meta={"ready": time.monotonic()})
 
-    def receive(self, index: int) -> tuple[Arrays, float]:
+    def receive(self) -> tuple[Arrays, float]:
         """Returns read-only views of the shared bytes, and the seconds since they were ready."""
-        bundle = self._client.take(f"{self._name}/{index}", timeout=None)
+        bundle = self._receiver.recv()
         return bundle.numpy(), time.monotonic() - bundle.meta["ready"]
 
 
@@ -59,11 +67,11 @@ class QueueHop:
     def empty(self, shape: tuple[int, ...], dtype: str) -> npt.NDArray[Any]:
         return np.empty(shape, dtype)
 
-    def send(self, index: int, arrays: Mapping[str, Any]) -> None:
+    def send(self, arrays: Mapping[str, Any]) -> None:
         self.copied_bytes += sum(array.nbytes for array in arrays.values())
         self._queue.put((arrays, time.monotonic()))
 
-    def receive(self, index: int) -> tuple[Arrays, float]:
+    def receive(self) -> tuple[Arrays, float]:
         arrays, ready = self._queue.get()
         seconds = time.monotonic() - ready
         self.copied_bytes += sum(array.nbytes for array in arrays.values())
