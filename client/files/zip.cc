@@ -100,8 +100,9 @@ absl::Status Widen(std::string_view extra, absl::Span<uint64_t* const> fields) {
 }
 
 // `record` is the fixed part of a member's record in the directory.
-absl::StatusOr<FileExtent> Locate(const SharedFile& file, std::string_view record,
-                              std::string_view extra) {
+absl::StatusOr<FileExtent> Locate(const SharedFile& file,
+                                  std::string_view record,
+                                  std::string_view extra) {
   if ((LoadInt(record, 8, 2) & kEncryptedFlag) != 0) {
     return Invalid("It is encrypted.");
   }
@@ -126,9 +127,9 @@ absl::StatusOr<FileExtent> Locate(const SharedFile& file, std::string_view recor
                    FormatBytes(stored), FormatBytes(bytes));
   }
   FileExtent extent = {.file = file,
-                   .offset = offset,
-                   .bytes = bytes,
-                   .crc = static_cast<uint32_t>(LoadInt(record, 16, 4))};
+                       .offset = offset,
+                       .bytes = bytes,
+                       .crc = static_cast<uint32_t>(LoadInt(record, 16, 4))};
   if (method == kDeflated) extent.deflated_bytes = stored;
   return extent;
 }

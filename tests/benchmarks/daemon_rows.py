@@ -25,7 +25,7 @@ METHOD = (
 )
 
 
-def _cpu_clock(pid: int) -> int:
+def cpu_clock(pid: int) -> int:
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))
@@ -48,7 +48,7 @@ def _idle(quick: bool) -> Iterator[Row]:
     seconds = 2 if quick else 10
     with tl.serve() as daemon, tl.connect(daemon.address) as client:
         client.put(np.ones(4096, np.uint8), "small")
-        clock = _cpu_clock(daemon.pid)
+        clock = cpu_clock(daemon.pid)
         time.sleep(_SETTLE_SECONDS)
         before = _wake_ups(daemon.pid)
         start = time.clock_gettime_ns(clock)

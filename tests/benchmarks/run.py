@@ -11,6 +11,7 @@ import re
 import sys
 from pathlib import Path
 
+import camera_rows
 import daemon_rows
 import get_rows
 import gpu_rows
@@ -30,6 +31,7 @@ _GROUPS = {
     "Ten times as much": scale_rows,
     "Other stores": store_peer_rows,
     "An array and a reply": round_trip_rows,
+    "Cameras": camera_rows,
     "Models": model_rows,
     "The daemon": daemon_rows,
     "GPU": gpu_rows,
