@@ -18,6 +18,7 @@ import onnxruntime
 import text_models
 
 import tensorlend as tl
+import tensorlend.aio
 
 sys.path.append(str(Path(__file__).parents[1]))
 from supervisor import connected, say, supervise

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import multiprocessing
+import os
 import queue
+import signal
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -104,6 +107,8 @@ def _over_torch(stack: contextlib.ExitStack, work: Work) -> tuple[Stages, list[i
     import torch.multiprocessing  # Makes queues pass tensors in shared memory.
 
     torch.set_num_threads(1)
+    # Each stage has a socket to pass descriptors on, which it leaves behind when killed.
+    tempfile.tempdir = stack.enter_context(tempfile.TemporaryDirectory())
     frames, lossless, lossy = _FORK.Queue(2 * _CAMERAS), _FORK.Queue(8), _FORK.Queue(1)
     # Each reader tells the camera of a buffer that it is done with, and how many readers it has.
     done = [_FORK.SimpleQueue() for _ in range(_CAMERAS)]
@@ -152,6 +157,11 @@ def _over_torch(stack: contextlib.ExitStack, work: Work) -> tuple[Stages, list[i
     return [track, record, detect, *(partial(play, i) for i in range(_CAMERAS))], []
 
 
+def _freeze(process: multiprocessing.Process) -> None:
+    if process.is_alive():
+        os.kill(process.pid, signal.SIGSTOP)
+
+
 def _measure(build: Callable, every_byte: bool, seconds: float) -> tuple[float, float]:
     """Returns the CPU seconds for a frame, and the frames a second from each camera."""
     with contextlib.ExitStack() as stack:
@@ -163,6 +173,9 @@ def _measure(build: Callable, every_byte: bool, seconds: float) -> tuple[float, 
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
+        for process in processes:
+            # Before any is killed, or the others would complain.
+            stack.callback(_freeze, process)
         clocks = [cpu_clock(pid) for pid in servers + [process.pid for process in processes]]
 
         def sample() -> np.ndarray:
