@@ -1,0 +1,5 @@
+# What `./dev docker-test` installs.
+channels:
+  - conda-forge
+dependencies:
+  - docker-compose=5
