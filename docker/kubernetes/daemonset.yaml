@@ -1,5 +1,5 @@
 # One daemon on each node. Pods reach their node's through /run/tensorlend: see client.yaml.
-# This file has not run on a cluster; docs/deployment.md says how it was checked.
+# docs/deployment.md makes the Secret. This file has not run on a cluster.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -22,6 +22,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 7070
         runAsGroup: 7070
+        fsGroup: 7070 # For the Secret.
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         # The kubelet makes the folder for root, and fsGroup does not apply to a hostPath.
@@ -39,7 +40,26 @@ spec:
       containers:
         - name: daemon
           image: tensorlend:0.1.0
-          args: [serve, --group, "7070", --memory-limit, 1GiB]
+          args:
+            - serve
+            - --group=7070
+            - --memory-limit=1GiB
+            # The rest makes refs work on every node.
+            - --listen=$(POD_IP):7070
+            - --advertise=$(POD_IP):7070
+            - --peer=$(POD_CIDR):7070
+            - --tls-cert=/etc/tensorlend/tls.crt
+            - --tls-key=/etc/tensorlend/tls.key
+            - --tls-ca=/etc/tensorlend/ca.crt
+            - --tls-server-name=tensorlend
+            - --token-file=/etc/tensorlend/token
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: POD_CIDR
+              value: 10.244.0.0/16 # Set this to your cluster's range of pod addresses.
+          ports:
+            - {name: peers, containerPort: 7070}
           resources:
             # Shared tensors are charged to this container.
             requests: {cpu: 250m, memory: 2Gi}
@@ -59,6 +79,9 @@ spec:
             failureThreshold: 6
           volumeMounts:
             - {name: socket, mountPath: /run/tensorlend}
+            - {name: credentials, mountPath: /etc/tensorlend, readOnly: true}
       volumes:
+        - name: credentials
+          secret: {secretName: tensorlend, defaultMode: 0440}
         - name: socket
           hostPath: {path: /run/tensorlend, type: DirectoryOrCreate}

@@ -55,9 +55,10 @@ def private_engine(directory):
 class Container(subprocess.Popen):
     """A `docker run`, whose standard streams are pipes."""
 
-    def __init__(self, options, image, *command):
+    def __init__(self, options, image, *command, network="none"):
         self.name = f"test-{uuid.uuid4().hex}"
-        run = ["docker", "run", "--pull=never", "--network=none", "-i", f"--name={self.name}"]
+        run = ["docker", "run", "--pull=never", "-i", f"--name={self.name}"]
+        run += [f"--network={network}"]
         pipe = subprocess.PIPE
         super().__init__(
             [*run, *options, image, *command],

@@ -1,15 +1,35 @@
 """The manifests' containers, under Docker with the same commands, users, limits and mounts."""
 
 import contextlib
+import os
+import re
 
 import pytest
 from deployment import load
 from engine import DAEMON_IMAGE, Container, docker
+from machine import output
+from support import ROOT
 
 pytestmark = pytest.mark.timeout(180, func_only=True)
 
+POD = load("kubernetes/daemonset.yaml")["spec"]["template"]["spec"]
+(DAEMON,) = POD["containers"]
 
-def start(pod, container, node):
+
+def provide(pod, volume, node):
+    """Returns the folder for a volume."""
+    if "hostPath" in volume:
+        folder = node / volume["hostPath"]["path"].lstrip("/")
+        folder.mkdir(0o755, parents=True, exist_ok=True)
+        return folder
+    folder = node.parent / "credentials"
+    for file in folder.iterdir():
+        os.chown(file, 0, pod["securityContext"]["fsGroup"])
+        file.chmod(volume["secret"]["defaultMode"])
+    return folder
+
+
+def start(pod, container, node, ip="127.0.0.2", network="none"):
     """Does what the kubelet would. `node` is the folder that stands for the node's root."""
     security = pod["securityContext"] | container["securityContext"]
     options = [f"--user={security['runAsUser']}:{security['runAsGroup']}", "--no-healthcheck"]
@@ -18,30 +38,56 @@ def start(pod, container, node):
         options += [f"--cap-{action}={name}" for name in names]
     options += ["--read-only"] * security["readOnlyRootFilesystem"]
     options += ["--security-opt=no-new-privileges"] * (not security["allowPrivilegeEscalation"])
-    options += [f"--env={each['name']}={each['value']}" for each in container.get("env", [])]
+    variables = {each["name"]: each.get("value", ip) for each in container.get("env", [])}
+    variables["POD_CIDR"] = "127.0.0.0/24"
+    options += [f"--env={name}={value}" for name, value in variables.items()]
     if "resources" in container:
         options += [f"--memory={container['resources']['limits']['memory']}B"]
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
     for mount in container["volumeMounts"]:
-        source = node / volumes[mount["name"]]["hostPath"]["path"].lstrip("/")
-        source.mkdir(0o755, parents=True, exist_ok=True)
+        source = provide(pod, volumes[mount["name"]], node)
         options += [f"--volume={source}:{mount['mountPath']}{':ro' * mount.get('readOnly', False)}"]
     command = container.get("command", [])
     options += [f"--entrypoint={program}" for program in command[:1]]
-    return Container(options, DAEMON_IMAGE, *command[1:], *container.get("args", []))
+    arguments = command[1:] + container.get("args", [])
+    arguments = [re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], a) for a in arguments]
+    return Container(options, DAEMON_IMAGE, *arguments, network=network)
 
 
-def test_the_sample_pod_shares_with_the_daemon_set(compose, tmp_path):
-    pod = load("kubernetes/daemonset.yaml")["spec"]["template"]["spec"]
+def start_daemon(stack, node, **placement):
+    for init in POD["initContainers"]:
+        stack.enter_context(start(POD, init, node)).result()
+    daemon = stack.enter_context(start(POD, DAEMON, node, **placement))
+    assert any("serving unix:///" in line for line in daemon.stdout)  # Docker may warn first.
+    for probe in ("readinessProbe", "livenessProbe"):
+        docker("exec", daemon.name, *DAEMON[probe]["exec"]["command"])
+    return daemon
+
+
+@pytest.fixture
+def cluster(compose, tmp_path):
+    """A folder for the nodes' folders, with the Secret as the manual makes it."""
+    page = (ROOT / "docs" / "deployment.md").read_text()
+    output("sh", "-ec", re.search(r"mkdir credentials[^`]*", page)[0], cwd=tmp_path)
+    return tmp_path
+
+
+def test_the_sample_pod_shares_with_the_daemon_set(cluster):
     sample = load("kubernetes/client.yaml")["spec"]
-    (container,) = pod["containers"]
     for _ in range(2):  # The second pod finds what a killed one left.
         with contextlib.ExitStack() as stack:
-            client = stack.enter_context(start(sample, sample["containers"][0], tmp_path))
-            for init in pod["initContainers"]:
-                stack.enter_context(start(pod, init, tmp_path)).result()
-            daemon = stack.enter_context(start(pod, container, tmp_path))
-            assert "serving unix:///" in daemon.hear()
-            for probe in ("readinessProbe", "livenessProbe"):
-                docker("exec", daemon.name, *container[probe]["exec"]["command"])
+            client = stack.enter_context(start(sample, sample["containers"][0], cluster / "a"))
+            start_daemon(stack, cluster / "a")
             assert client.result() == "6220800 bytes shared, 0 copied"
+
+
+def test_a_ref_works_on_another_node(cluster):
+    def evaluate(daemon, expression):
+        code = f"import tensorlend; c = tensorlend.connect(); print({expression})"
+        return docker("exec", daemon.name, "python", "-c", code)
+
+    with contextlib.ExitStack() as stack:
+        a = start_daemon(stack, cluster / "a")
+        b = start_daemon(stack, cluster / "b", ip="127.0.0.3", network=f"container:{a.name}")
+        ref = evaluate(a, "c.put(bytearray(5_000_000))")
+        assert evaluate(b, f"c.get({ref!r}).nbytes, c.stats()['pulls']") == "5000000 1"
