@@ -79,6 +79,12 @@ absl::Status Inbound::Refresh() {
   return absl::OkStatus();
 }
 
+bool Inbound::HasMessage(Source& source) {
+  if (source.HasMessage()) return true;
+  if (source.HasCursorMoved()) Wake(source.ring().bell);
+  return false;
+}
+
 absl::StatusOr<const std::shared_ptr<Source>*> Inbound::ClaimAny(
     Ticket& ticket) {
   TL_RETURN_IF_ERROR(Refresh());
@@ -86,7 +92,7 @@ absl::StatusOr<const std::shared_ptr<Source>*> Inbound::ClaimAny(
   for (size_t tried = 0; tried < sources_.size(); ++tried) {
     if (next_source_ >= sources_.size()) next_source_ = 0;
     const std::shared_ptr<Source>& source = sources_[next_source_++];
-    if (!source->HasMessage()) continue;
+    if (!HasMessage(*source)) continue;
     const std::optional<Ticket> claimed = source->ClaimOne();
     Wake(source->ring().bell);
     if (!claimed.has_value()) continue;
@@ -166,7 +172,8 @@ absl::StatusOr<bool> Inbound::IsReady() {
   TL_RETURN_IF_ERROR(Check());
   if (!kept_.empty() || board_->Ended(senders_)) return true;
   TL_RETURN_IF_ERROR(Refresh());
-  return std::ranges::any_of(sources_, &Source::HasMessage);
+  return std::ranges::any_of(
+      sources_, [&](const auto& source) { return HasMessage(*source); });
 }
 
 absl::Status Inbound::WhyNothing(absl::Duration timeout) {

@@ -37,6 +37,7 @@ class Inbound final : public Attachment {
  private:
   // These need the lock.
   absl::Status Refresh();
+  bool HasMessage(Source& source);
   // Returns where the ticket is from, or null if there is no message.
   absl::StatusOr<const std::shared_ptr<Source>*> ClaimAny(Ticket& ticket);
   void Acknowledge();

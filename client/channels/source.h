@@ -38,8 +38,9 @@ class Source final : public MessageSource {
   Ring& ring() const { return port_->ring(); }
   uint64_t id() const { return port_->sender(); }
 
-  // The receiver calls these three under its lock.
+  // The receiver calls these four under its lock.
   bool HasMessage();
+  bool HasCursorMoved() { return ring().HasCursorMoved(place_.lane, cursor_); }
   std::optional<Ticket> ClaimOne();
   // Makes views of a claimed message. Sets `reply_to` even if that fails.
   absl::Status Unpack(Ticket& ticket, Contents& out);
@@ -66,6 +67,7 @@ class Source final : public MessageSource {
   const Place place_;
   const std::shared_ptr<Port> port_;
   const std::string sender_;
+  Seq cursor_ = 0;
   // As of the last search that found none. The first look always searches.
   std::optional<uint64_t> offers_;
 

@@ -44,6 +44,7 @@
 #include <atomic>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "common/channels/bell.h"
 #include "common/channels/words.h"
@@ -162,6 +163,13 @@ struct BasicRing {
   bool HasNext(uint32_t lane) const {
     const Seq next = lanes[lane].cursor.load() + 1;
     return RingEntry::From(entries[next % kEntries].load()).seq >= next;
+  }
+
+  // Since `seen`, which it updates. A member that finds no message asks this,
+  // and rings `bell` if so: whoever moved it may have stalled before ringing.
+  bool HasCursorMoved(uint32_t lane, Seq& seen) const {
+    const Seq cursor = lanes[lane].cursor.load();
+    return std::exchange(seen, cursor) != cursor;
   }
 
   std::optional<Ticket> ClaimNext(uint32_t lane, uint32_t member) {
