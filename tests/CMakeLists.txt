@@ -8,3 +8,4 @@ add_test(NAME tensorlend_tests COMMAND tensorlend_tests)
 
 add_subdirectory(benchmarks)
 add_subdirectory(fake_cuda)
+add_subdirectory(rings)

@@ -1,0 +1,134 @@
+// Threads on one ring, built with ThreadSanitizer, which checks the memory
+// orders: blocks and descriptions are plain memory. With an argument, members
+// let go of a block before they read it, which it must report.
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "common/channels/ring.h"
+
+namespace tensorlend::internal {
+namespace {
+
+struct Machine : Hardware {
+  static constexpr uint32_t kSlots = 8;
+  static constexpr uint32_t kEntries = 8;
+  static constexpr uint32_t kLanes = 2;
+  static constexpr uint32_t kMembers = 3;
+};
+
+constexpr Seq kMessages = 20000;
+constexpr uint32_t kBlocking = 0;
+constexpr uint32_t kLossy = 1;
+
+BasicRing<Machine> ring;
+std::array<BasicBell<Machine>, Machine::kMembers> bells;
+std::array<Seq, Machine::kSlots> blocks;
+std::atomic<bool> finished;
+
+void Require(bool holds, const char* failure) {
+  if (holds) return;
+  std::fprintf(stderr, "%s\n", failure);
+  std::abort();
+}
+
+void Wake(BasicBell<Machine>& bell) {
+  bell.Ring([] { return true; });
+}
+
+template <typename Ready>
+void Await(BasicBell<Machine>& bell, const Ready& ready) {
+  while (!ready()) {
+    const uint32_t armed = bell.ArmForSleep();
+    if (!ready()) bell.Sleep(armed, absl::InfiniteDuration());
+  }
+}
+
+void Send() {
+  BasicRingWriter<Machine> writer(ring);
+  for (uint32_t slot = 0; writer.last() < kMessages;
+       slot = (slot + 1) % Machine::kSlots) {
+    SlotState state = SlotState::From(ring.states[slot]);
+    if (state.kind == SlotState::kVacant ||
+        !ring.IsIdle(ring.census, slot, state) || !writer.Take(slot, state)) {
+      std::this_thread::yield();
+      continue;
+    }
+    blocks[slot] = writer.last() + 1;
+    ring.descriptions[slot].bytes[0] = static_cast<char>(blocks[slot]);
+    Await(ring.bell, [&] { return writer.HasRoom(); });
+    writer.Mark(slot, slot);
+    writer.Publish(slot);
+    ring.Release(kSenderRow, slot);
+    for (auto& bell : bells) Wake(bell);
+  }
+  finished = true;
+  for (auto& bell : bells) Wake(bell);
+}
+
+// Returns how many messages it received or was told of.
+Seq Receive(uint32_t lane, uint32_t member, bool careless) {
+  for (Seq count = 0;;) {
+    Await(bells[member], [&] { return finished || ring.HasNext(lane); });
+    const bool ended = finished;
+    const std::optional<Ticket> ticket = ring.ClaimNext(lane, member);
+    Wake(ring.bell);
+    if (!ticket.has_value()) {
+      if (ended) return count;
+      continue;
+    }
+    const uint32_t slot = ticket->slot;
+    Require(ring.descriptions[slot].bytes[0] ==
+                static_cast<char>(ticket->claim.seq),
+            "a description is wrong");
+    if (!careless) ring.Hold(MemberRow(member), slot);
+    ring.Discharge(lane, *ticket, Claim::kAck);
+    if (careless) std::this_thread::yield();
+    const volatile Seq found = blocks[slot];
+    Require(found == ticket->claim.seq || careless, "a block is wrong");
+    if (!careless) ring.Release(MemberRow(member), slot);
+    count += 1 + ticket->skipped;
+  }
+}
+
+// As the daemon does: takes unused blocks away, and grants others.
+void Recall() {
+  for (uint64_t grant = 1; !finished; ++grant) {
+    const uint32_t slot = grant % Machine::kSlots;
+    const SlotState state = SlotState::From(ring.states[slot]);
+    if (ring.IsUnused(ring.census, slot, state) &&
+        ring.SwapState(slot, state, {})) {
+      blocks[slot] = 0;
+      ring.states[slot] = SlotState{SlotState::kGranted, grant}.word();
+    }
+    std::this_thread::yield();
+  }
+}
+
+void Run(bool careless) {
+  ring.census.lane_count = Machine::kLanes;
+  ring.census.member_count = Machine::kMembers;
+  ring.census.slot_count = Machine::kSlots;
+  ring.OpenLane(kBlocking, {4});
+  ring.OpenLane(kLossy, {1, /*lossy=*/true});
+  std::array<Seq, Machine::kMembers> counts{};
+  std::vector<std::thread> threads;
+  threads.emplace_back(Send);
+  threads.emplace_back(Recall);
+  for (uint32_t member = 0; member < Machine::kMembers; ++member) {
+    threads.emplace_back([&, member] {
+      counts[member] =
+          Receive(member < 2 ? kBlocking : kLossy, member, careless);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  Require(counts[0] + counts[1] == kMessages && counts[2] == kMessages,
+          "messages were lost");
+}
+
+}  // namespace
+}  // namespace tensorlend::internal
+
+int main(int argc, char**) { tensorlend::internal::Run(argc > 1); }

@@ -1,0 +1,258 @@
+#include "tests/rings/world.h"
+
+#include <bit>
+#include <memory>
+
+#include "absl/strings/str_cat.h"
+#include "tests/rings/endpoints.h"
+
+namespace tensorlend::testing {
+
+using internal::kDaemonRow;
+using internal::kSenderRow;
+using internal::MemberRow;
+using internal::RingEntry;
+using internal::Rule;
+using internal::SlotState;
+
+struct World::Daemon {
+  bool Run() {
+    const auto& script = world->scenario_.daemon;
+    script[next](*world);
+    return ++next < script.size();
+  }
+
+  World* world = nullptr;
+  size_t next = 0;
+};
+
+World::World(const Scenario& scenario) : scenario_(scenario) {
+  ring_.census.lane_count.store(scenario.lanes.size());
+  ring_.census.member_count.store(scenario.members.size());
+  ring_.census.slot_count.store(scenario.slots);
+  for (uint32_t slot = 0; slot < scenario.slots; ++slot) {
+    grants_[slot].store(SlotState{SlotState::kGranted, slot + 1}.word());
+    ring_.states[slot].store(grants_[slot].load());
+  }
+  sender_waker_.bell = &ring_.bell;
+  for (size_t i = 0; i < board_.size(); ++i)
+    member_wakers_[i].bell = &board_[i];
+  for (uint32_t lane = 0; lane < scenario.lanes.size(); ++lane) {
+    OpenLane(lane, scenario.lanes[lane]);
+  }
+  explorer_.splits_swaps = Has(Flaw::kSplitSwap);
+}
+
+Verdict World::Check(const Scenario& scenario) {
+  const std::unique_ptr<World> world(new World(scenario));
+  Explorer& explorer = world->explorer_;
+  Sender sender = {world.get(), Sender::Writer(world->ring_)};
+  explorer.Add("sender", sender, world->sender_halted_.cell());
+  std::array<Member, Ring::kMembers> members;
+  for (size_t id = 0; id < scenario.members.size(); ++id) {
+    members[id] = {world.get(), id};
+    explorer.Add(absl::StrCat("member ", id), members[id],
+                 world->member_halted_[id].cell());
+  }
+  Daemon daemon = {world.get()};
+  if (!scenario.daemon.empty())
+    explorer.Add("daemon", daemon, world->never_halted_.cell());
+  return explorer.Explore([&] { world->CheckEnding(); });
+}
+
+// Waiting, as in client/channels/waiting.cc.
+
+void World::Wait(Waker& waker, absl::FunctionRef<bool()> ready) {
+  if (scenario_.waiting == Waiting::kSpin) return explorer_.Await(ready);
+  if (scenario_.waiting == Waiting::kFutex) {
+    const uint32_t armed = waker.bell->ArmForSleep();
+    if (Has(Flaw::kSleepWithoutLooking) || !ready())
+      waker.bell->Sleep(armed, {});
+    return;
+  }
+  if (!Has(Flaw::kDrainAfterLooking)) waker.eventfd.store(0);
+  waker.bell->ArmForPoll();
+  if (ready()) return;
+  if (Has(Flaw::kDrainAfterLooking)) waker.eventfd.store(0);
+  explorer_.Await([&] { return waker.eventfd.load() != 0; });
+}
+
+void World::Wake(Waker& waker) {
+  waker.bell->Ring([&] {
+    waker.eventfd.store(1);
+    return true;
+  });
+}
+
+void World::WakeMembers() {
+  for (uint32_t id = 0, end = ring_.census.members(); id < end; ++id) {
+    Wake(member_wakers_[id]);
+  }
+}
+
+// The daemon, as in server/channels.
+
+void World::Announce() {
+  WakeMembers();
+  Wake(sender_waker_);
+}
+
+void World::ClearRow(uint32_t row) {
+  for (uint32_t slot = 0; slot < scenario_.slots; ++slot) {
+    if (ring_.holds[row][slot].load() != 0) ring_.holds[row][slot].store(0);
+  }
+}
+
+void World::KillSender() {
+  sender_halted_.store(1);
+  if (!Has(Flaw::kNoSeal)) ring_.Seal(ring_.census);
+  if (!Has(Flaw::kNoBellsAfterDeath)) Announce();
+  ClearRow(kSenderRow);
+}
+
+void World::KillMember(uint32_t member) {
+  member_halted_[member].store(1);
+  if (!Has(Flaw::kNoRepossess)) {
+    ring_.Repossess(ring_.census, scenario_.members[member].lane, member);
+  }
+  if (!Has(Flaw::kNoBellsAfterDeath)) Announce();
+  ClearRow(MemberRow(member));
+}
+
+void World::KillLastMember(uint32_t member) {
+  member_halted_[member].store(1);
+  ring_.CloseLane(scenario_.members[member].lane);
+  Announce();
+  ClearRow(MemberRow(member));
+}
+
+void World::StopMember(uint32_t member) {
+  member_halted_[member].store(1);
+  explorer_.Note([&] { has_stopped_member_.store(1); });
+}
+
+void World::OpenLane(uint32_t lane, Rule rule) {
+  if (lane >= ring_.census.lanes()) ring_.census.lane_count.store(lane + 1);
+  if (Has(Flaw::kOpenInOneStep)) {
+    ring_.SkipToHead(lane);
+    ring_.SetRule(lane, rule);
+  } else {
+    ring_.OpenLane(lane, rule);
+  }
+  explorer_.Note([&] {
+    Ledger& ledger = ledgers_[lane];
+    ledger.owed_after.store(Published());
+    ledger.may_drop.store(rule.lossy ? 1 : 0);
+    for (Mask* mask : {&ledger.delivered, &ledger.redelivered,
+                       &ledger.acknowledged, &ledger.skipped}) {
+      mask->store(0);
+    }
+  });
+  Announce();
+}
+
+void World::ChangeRule(uint32_t lane, Rule rule) {
+  ring_.ChangeRule(lane, rule);
+  explorer_.Note([&] {
+    Ledger& ledger = ledgers_[lane];
+    // What was sent under a lossy rule is not owed to a blocking one.
+    if (ledger.may_drop.load() != 0) ledger.owed_after.store(Published());
+    ledger.may_drop.store(rule.lossy ? 1 : 0);
+  });
+  Announce();
+}
+
+void World::Admit(uint32_t member) { admitted_[member].store(1); }
+
+void World::Recall(uint32_t slot) {
+  const SlotState state = SlotState::From(ring_.states[slot].load());
+  if (!ring_.IsUnused(ring_.census, slot, state) ||
+      !ring_.SwapState(slot, state, {})) {
+    return;
+  }
+  blocks_[slot].store(0);
+  const uint64_t grant =
+      SlotState{SlotState::kGranted,
+                SlotState::From(grants_[slot].load()).serial + Ring::kSlots}
+          .word();
+  ring_.states[slot].store(grant);
+  grants_[slot].store(grant);
+}
+
+void World::PinAView() {
+  explorer_.Await([&] { return view_to_pin_.load() != 0; });
+  const RingEntry view = RingEntry::From(view_to_pin_.load());
+  if (Has(Flaw::kReleaseBeforePin)) {
+    ring_.Release(pinning_row_.load(), view.slot);
+    ring_.holds[kDaemonRow][view.slot].store(1);
+  } else {
+    ring_.Pin(pinning_row_.load(), view.slot);
+  }
+  CheckBlock(view.slot, view.seq);
+  ring_.holds[kDaemonRow][view.slot].store(0);
+}
+
+// What must hold.
+
+World::Seq World::Published() const {
+  Seq last = 0;
+  for (const Word<uint64_t>& entry : ring_.entries) {
+    last = std::max(last, RingEntry::From(entry.load()).seq);
+  }
+  return last;
+}
+
+void World::CheckBlock(uint32_t slot, Seq seq) {
+  explorer_.Require(blocks_[slot].load() == seq,
+                    "a block is unfilled, or was reused too soon");
+}
+
+void World::CheckEnding() {
+  explorer_.Require(
+      sender_halted_.load() != 0 || Published() == scenario_.messages,
+      "the sender is stuck");
+  for (uint32_t id = 0; id < scenario_.members.size(); ++id) {
+    const uint32_t lane = scenario_.members[id].lane;
+    if (member_halted_[id].load() != 0 || scenario_.members[id].once) continue;
+    explorer_.Require(!ring_.HasNext(lane) &&
+                          !ring_.FindOffer(ring_.census, lane).has_value(),
+                      "a member sleeps with a message to take");
+    CheckLane(lane);
+  }
+  if (has_stopped_member_.load() != 0) return;
+  for (uint32_t slot = 0; slot < scenario_.slots; ++slot) {
+    explorer_.Require(ring_.IsIdle(ring_.census, slot,
+                                   SlotState::From(ring_.states[slot].load())),
+                      "a slot has leaked");
+  }
+}
+
+void World::CheckLane(uint32_t lane) {
+  const Ledger& ledger = ledgers_[lane];
+  explorer_.Require(ring_.IsSound(lane), "false alarm of damage");
+  explorer_.Require(ring_.Depth(ring_.census, lane) == 0, "the depth is wrong");
+  const uint64_t owed =
+      Member::Bit(Published() + 1) - Member::Bit(ledger.owed_after.load() + 1);
+  const uint64_t missing = owed & ~ledger.acknowledged.load();
+  if (ledger.may_drop.load() == 0) {
+    // A stopped member keeps the message that it has claimed.
+    explorer_.Require(
+        std::cmp_less_equal(std::popcount(missing), has_stopped_member_.load()),
+        "a message was lost");
+    return;
+  }
+  explorer_.Require((missing & Member::Bit(Published())) == 0,
+                    "the latest message was lost");
+  // What a member had learnt of the gap before its message dies with it.
+  if (ledger.redelivered.load() == 0 && member_halted_[0].load() == 0) {
+    explorer_.Require(missing == (ledger.skipped.load() & owed),
+                      "skipped is wrong");
+  }
+  if (scenario_.daemon.empty()) {
+    explorer_.Require(std::cmp_equal(std::popcount(missing),
+                                     ring_.lanes[lane].dropped.load()),
+                      "the count of drops is wrong");
+  }
+}
+
+}  // namespace tensorlend::testing

@@ -1,0 +1,147 @@
+// A small channel for the explorer: the real ring, writer and bells, driven as
+// client/channels and server/channels drive them, and what must hold of it.
+#ifndef TENSORLEND_TESTS_RINGS_WORLD_H_
+#define TENSORLEND_TESTS_RINGS_WORLD_H_
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "common/channels/ring.h"
+#include "tests/rings/explorer.h"
+
+namespace tensorlend::testing {
+
+struct SmallMachine {
+  template <typename T>
+  using Atomic = Word<T>;
+
+  static constexpr uint32_t kSlots = 3;
+  static constexpr uint32_t kEntries = 4;
+  static constexpr uint32_t kLanes = 2;
+  static constexpr uint32_t kMembers = 2;
+
+  // An armed word changes only in BumpAndWake, so a change is a wake-up.
+  static void Sleep(Word<uint32_t>& word, uint32_t value, absl::Duration) {
+    Explorer::Current().Await([&] { return word.load() != value; });
+  }
+  static void BumpAndWake(Word<uint32_t>& word) { word.fetch_add(1); }
+};
+
+enum class Waiting : uint8_t { kSpin, kFutex, kEventFd };
+
+// A deliberate mistake, which the checks must catch.
+enum class Flaw : uint8_t {
+  kNone,
+  kSplitSwap,
+  kAckBeforeHold,
+  kPublishBeforeFill,
+  kTakeWithoutSwap,
+  kReleaseBeforePin,
+  kSleepWithoutLooking,
+  kDrainAfterLooking,
+  kNoRepossess,
+  kNoSeal,
+  kNoBellsAfterDeath,
+  kOpenInOneStep,
+  kNoRingForOthers,
+};
+
+struct MemberPlan {
+  uint32_t lane = 0;
+  bool once = false;     // It tries for only one message, at any time.
+  bool late = false;     // It waits for World::Admit.
+  bool pins = false;     // It passes its first view to World::PinAView.
+  bool returns = false;  // It puts its first message back.
+  bool replies = false;  // It has both duties.
+};
+
+class World;
+
+struct Scenario {
+  uint32_t messages = 2;
+  uint32_t slots = 2;
+  uint32_t parts = 1;                 // Of each message.
+  std::vector<internal::Rule> lanes;  // Those that are open at the start.
+  std::vector<MemberPlan> members;
+  Waiting waiting = Waiting::kSpin;
+  // What the daemon does, in order, each at any time.
+  std::vector<std::function<void(World&)>> daemon;
+  Flaw flaw = Flaw::kNone;
+};
+
+class World {
+ public:
+  static Verdict Check(const Scenario& scenario);
+
+  // For Scenario::daemon. A process that has died and one that is not being
+  // scheduled are alike, so each death is the first step of its repair.
+
+  void KillSender();
+  void KillMember(uint32_t member);      // Of a named group.
+  void KillLastMember(uint32_t member);  // Its lane closes.
+  void StopMember(uint32_t member);      // For ever, with no repair.
+  void OpenLane(uint32_t lane, internal::Rule rule);
+  void ChangeRule(uint32_t lane, internal::Rule rule);
+  void Admit(uint32_t member);
+  // If the slot is unused, gives its block away and grants another.
+  void Recall(uint32_t slot);
+  void PinAView();
+
+ private:
+  using Ring = internal::BasicRing<SmallMachine>;
+  using Seq = internal::Seq;
+  using Mask = Word<uint64_t>;  // A bit for each message.
+  struct Sender;
+  struct Member;
+  struct Daemon;
+
+  struct Waker {
+    internal::BasicBell<SmallMachine>* bell = nullptr;
+    Word<uint32_t> eventfd;
+  };
+  // What has really happened to a lane's messages.
+  struct Ledger {
+    Word<Seq> owed_after;
+    Word<uint32_t> may_drop;
+    Mask delivered, redelivered, acknowledged, skipped;
+  };
+
+  explicit World(const Scenario& scenario);
+
+  bool Has(Flaw flaw) const { return scenario_.flaw == flaw; }
+  Seq Published() const;
+  void Wait(Waker& waker, absl::FunctionRef<bool()> ready);
+  void Wake(Waker& waker);
+  void WakeMembers();
+  void Announce();
+  void ClearRow(uint32_t row);
+  void CheckBlock(uint32_t slot, Seq seq);
+  void CheckEnding();
+  void CheckLane(uint32_t lane);
+
+  const Scenario& scenario_;
+  Explorer explorer_;
+  Ring ring_{};
+  std::array<internal::BasicBell<SmallMachine>, Ring::kMembers> board_{};
+  Waker sender_waker_;
+  std::array<Waker, Ring::kMembers> member_wakers_;
+
+  // Each holds the number of the message that it was filled for.
+  std::array<Word<Seq>, Ring::kSlots> blocks_;
+  std::array<Word<uint32_t>, Ring::kSlots> last_parts_;  // By lead.
+  // What would travel over the sockets.
+  std::array<Word<uint64_t>, Ring::kSlots> grants_;
+  std::array<Word<uint32_t>, Ring::kMembers> admitted_;
+  Word<uint64_t> view_to_pin_;
+  Word<uint32_t> pinning_row_;
+
+  Word<uint32_t> sender_halted_, never_halted_, has_stopped_member_;
+  std::array<Word<uint32_t>, Ring::kMembers> member_halted_;
+  std::array<Ledger, Ring::kLanes> ledgers_;
+};
+
+}  // namespace tensorlend::testing
+
+#endif  // TENSORLEND_TESTS_RINGS_WORLD_H_
