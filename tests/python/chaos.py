@@ -153,6 +153,9 @@ def wait_for_progress():
 
 def main(seed, kills):
     rng, stops = random.Random(seed), 0
+    # A group is owed only what is sent once it exists, and the recorder might come first.
+    with tl.connect() as client:
+        client.receiver("frames", group="workers").close()
     pids = [start(role) for role in ROLES]
     for _ in range(kills):
         victim, paused = rng.sample(range(len(ROLES)), 2)
