@@ -1,7 +1,8 @@
 # The messages are a library of their own, so that clients need not link gRPC.
 add_library(tensorlend_proto STATIC
   tensorlend/onnx/outline.proto tensorlend/v1/channel.proto tensorlend/v1/ring.proto
-  tensorlend/v1/local.proto tensorlend/v1/store.proto tensorlend/v1/tensor.proto)
+  tensorlend/v1/local.proto tensorlend/v1/message.proto tensorlend/v1/store.proto
+  tensorlend/v1/tensor.proto)
 protobuf_generate(TARGET tensorlend_proto)
 target_include_directories(tensorlend_proto SYSTEM PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)

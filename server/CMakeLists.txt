@@ -23,6 +23,11 @@ target_sources(tensorlend_server PRIVATE
   peers/peers.cc peers/pull.cc peers/replicas.cc)
 target_link_libraries(tensorlend_server PRIVATE tensorlend_dial)
 
+# Channels by copy.
+target_sources(tensorlend_server PRIVATE
+  channels/letter.cc channels/proxies.cc channels/proxies_receive.cc channels/proxy.cc
+  channels/proxy_receiver.cc channels/waits.cc grpc_channels.cc)
+
 add_executable(tensorlend_daemon main.cc)
 set_target_properties(tensorlend_daemon PROPERTIES OUTPUT_NAME tensorlend-daemon)
 target_link_libraries(tensorlend_daemon PRIVATE tensorlend_server absl::log_initialize CLI11::CLI11)

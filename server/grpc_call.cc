@@ -191,13 +191,63 @@ absl::StatusOr<v1::Value> GrpcCall::Receive(SessionId session,
   return out;
 }
 
+void GrpcCall::Enclose(SessionId session, const v1::Value& value,
+                       double timeout, Done<ValuePtr> done) {
+  v1::GetRequest get;
+  if (value.tensors().empty() && !value.ref().empty()) {
+    get.set_key(value.ref());
+    const absl::StatusOr<SessionId> own = OpenSession(Session::Kind::kDaemon);
+    if (!own.ok()) return done(own.status());
+    return Await(handlers_.Get(*own, get, std::move(done)));
+  }
+  v1::PutRequest put;
+  put.set_session(session);
+  *put.mutable_tensors() = value.tensors();
+  put.set_bundle(value.bundle());
+  put.set_meta(value.meta());
+  put.set_timeout(timeout);
+  Stage(
+      std::move(put), /*streamed=*/false,
+      [this, get, done = std::move(done)](const absl::Status& status) mutable {
+        if (!status.ok()) return done(status);
+        // Put and taken in one step, so it is checked as any value is.
+        const absl::StatusOr<v1::PutResponse> published = Publish();
+        if (!published.ok()) return done(published.status());
+        get.set_key(published->ref());
+        get.set_take(true);
+        Await(handlers_.Get(own_session_, get, std::move(done)));
+      });
+}
+
+void GrpcCall::AllocateBytes(uint64_t size, double timeout,
+                             Done<BlockPtr> done) {
+  if (own_session_ == 0) {
+    const absl::Status opened = OpenSession(Session::Kind::kDaemon).status();
+    if (!opened.ok()) return done(opened);
+  }
+  v1::AllocateRequest request;
+  request.set_timeout(timeout);
+  WriteSpec(ViewBytes(Device{}, nullptr, size).spec, *request.add_tensors());
+  Await(handlers_.Allocate(
+      own_session_, request,
+      [this, done = std::move(done)](
+          const absl::StatusOr<v1::AllocateResponse>& response) mutable {
+        if (!response.ok()) return done(response.status());
+        done(handlers_.FindBlock(own_session_, response->blocks(0).id()));
+      }));
+}
+
+void GrpcCall::Undo() {
+  // The borrower may be gone, and a tensor with no elements has no block.
+  handlers_.Release(borrower_, std::exchange(lent_blocks_, {})).IgnoreError();
+  if (taken_ != nullptr) handlers_.Restore(std::exchange(taken_, nullptr));
+}
+
 void GrpcCall::End(bool delivered) {
   handlers_.CountCopied(payload_bytes_ - payload_.remaining());
   handlers_.CloseSession(own_session_);
-  if (delivered) return;
-  // The borrower may be gone, and a tensor with no elements has no block.
-  handlers_.Release(borrower_, lent_blocks_).IgnoreError();
-  if (taken_ != nullptr) handlers_.Restore(std::move(taken_));
+  if (on_end_ != nullptr) on_end_(delivered);
+  if (!delivered) Undo();
 }
 
 }  // namespace tensorlend::internal

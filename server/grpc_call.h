@@ -54,13 +54,30 @@ class GrpcCall {
   // payload().
   void Run(v1::RunRequest request, Done<v1::RunResponse> done);
 
+  // Returns what to send on a channel: the value that `value` names, or else
+  // its tensors, staged as for a put.
+  void Enclose(SessionId session, const v1::Value& value, double timeout,
+               Done<ValuePtr> done);
+  // After Enclose or in its place, returns a block on the CPU.
+  void AllocateBytes(uint64_t size, double timeout, Done<BlockPtr> done);
+
+  // A call may start another before it returns: the later one is waited for.
+  void Await(CallId call);
+  // Has End say whether the response was delivered.
+  void OnEnd(absl::AnyInvocable<void(bool)> on_end) {
+    on_end_ = std::move(on_end);
+  }
+
   Payload& payload() { return payload_; }
 
   // Fails whatever the call is waiting for, now or later.
   void Cancel();
   bool cancelled() const { return cancelled_; }
 
-  // Must come last. Undoes the call's holds and its take unless `delivered`.
+  // Gives up the holds that the call was to return, and undoes its take.
+  void Undo();
+
+  // Must come last. Undoes the call unless it was `delivered`.
   void End(bool delivered);
 
  private:
@@ -70,8 +87,6 @@ class GrpcCall {
   absl::StatusOr<v1::Value> Receive(SessionId session, const StoredValue& value,
                                     bool by_copy);
   void RunStaged(const v1::RunRequest& request, Done<v1::RunResponse> done);
-  // A call may start another before it returns: the later one is waited for.
-  void Await(CallId call);
 
   Handlers& handlers_;
   Caller caller_;
@@ -88,6 +103,7 @@ class GrpcCall {
   SessionId borrower_ = 0;
   std::vector<uint64_t> lent_blocks_;
   ValuePtr taken_;
+  absl::AnyInvocable<void(bool)> on_end_;
 };
 
 }  // namespace tensorlend::internal

@@ -6,6 +6,7 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/grpc_channels.h"
 #include "server/grpc_reactors.h"
 #include "server/grpc_take.h"
 #include "tensorlend/v1/service.grpc.pb.h"
@@ -160,7 +161,74 @@ class Service final : public v1::TensorService::CallbackService {
     });
   }
 
+  grpc::ServerUnaryReactor* OpenSender(
+      Context* context, const v1::OpenSenderRequest* request,
+      v1::OpenSenderResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* OpenReceiver(
+      Context* context, const v1::OpenReceiverRequest* request,
+      v1::OpenReceiverResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* Send(Context* context,
+                                 const v1::SendRequest* request,
+                                 v1::SendResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* Request(Context* context,
+                                    const v1::RequestRequest* request,
+                                    v1::RequestResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* Receive(Context* context,
+                                    const v1::ReceiveRequest* request,
+                                    v1::ReceiveResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* Poll(Context* context,
+                                 const v1::PollRequest* request,
+                                 v1::PollResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* Acknowledge(
+      Context* context, const v1::AcknowledgeRequest* request,
+      v1::AcknowledgeResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* Reply(Context* context,
+                                  const v1::ReplyRequest* request,
+                                  v1::ReplyResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* CloseEndpoint(
+      Context* context, const v1::CloseEndpointRequest* request,
+      v1::CloseEndpointResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
+  grpc::ServerUnaryReactor* DeleteChannel(
+      Context* context, const v1::DeleteChannelRequest* request,
+      v1::DeleteChannelResponse* response) override {
+    return OnChannel(context, request, response);
+  }
+
  private:
+  UnaryReactor* OnChannel(Context* context, const auto* request,
+                          auto* response) {
+    return Unary(context, [=](UnaryReactor* reactor) {
+      Serve(*reactor, *request, *response);
+    });
+  }
+
   ReactorContext With(Context* context) {
     return {loop_, handlers_, *context, remote_};
   }

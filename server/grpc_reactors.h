@@ -37,8 +37,13 @@ class Reactor : public Base {
 
   void Conclude(const absl::Status& status) {
     ok_ = status.ok();
-    this->Finish(grpc::Status(static_cast<grpc::StatusCode>(status.code()),
-                              std::string(status.message())));
+    if (ok_) return this->Finish(grpc::Status::OK);
+    // First, so that the caller's next call finds that nothing has changed.
+    OnLoop([this, status] {
+      call_.Undo();
+      this->Finish(grpc::Status(static_cast<grpc::StatusCode>(status.code()),
+                                std::string(status.message())));
+    });
   }
 
   // Concludes with `result` as the response.

@@ -13,6 +13,7 @@
 #include "common/ref.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/channels/proxies.h"
 #include "server/usage.h"
 
 namespace tensorlend::internal {
@@ -116,6 +117,7 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
       channels_(std::make_unique<Channels>(
           loop, sessions_,
           Channels::Options{options.index_limit_bytes, options.idle_time})),
+      proxies_(std::make_unique<Proxies>(loop, *this)),
       models_(std::make_unique<Models>(loop, allocator_, options.models)),
       peers_(std::make_unique<Peers>(
           loop, allocator_, options.peers,
@@ -167,6 +169,7 @@ void Handlers::EndSession(SessionId id) {
   const absl::StatusOr<Session*> session = sessions_.Find(id);
   if (!session.ok()) return;
   (*session)->End();
+  proxies_->EndSession(id);
   channels_->EndSession(id);
   store_.EndScope(id);
 }
@@ -280,6 +283,24 @@ absl::StatusOr<v1::PutResponse> Handlers::Put(SessionId id,
   v1::PutResponse response;
   response.set_ref(RefOf(*value));
   return response;
+}
+
+absl::StatusOr<std::string> Handlers::PutScoped(SessionId id,
+                                                const StoredValue& from,
+                                                Instant expires) {
+  TL_ASSIGN_OR_RETURN(const Session* session, sessions_.Find(id));
+  auto value = std::make_shared<StoredValue>();
+  value->meta = from.meta;
+  value->bundle = from.bundle;
+  value->scope = id;
+  value->expires = expires;
+  for (const StoredTensor& tensor : from.tensors) {
+    TL_ASSIGN_OR_RETURN(Ort::Value ort, MakeOrtValue(tensor.view()));
+    value->tensors.push_back({tensor.name, tensor.spec, tensor.block,
+                              tensor.byte_offset, std::move(ort)});
+  }
+  TL_RETURN_IF_ERROR(Enter(value, session->name()));
+  return RefOf(*value);
 }
 
 std::string Handlers::RefOf(const StoredValue& value) const {
@@ -446,7 +467,8 @@ v1::StatsResponse Handlers::Stats() const {
   WritePublishers(store_, response);
   channels_->WriteStats(in_channels, response);
   response.set_values(store_.size());
-  response.set_waiters(lookups_.waiting() + allocator_.waiting());
+  response.set_waiters(lookups_.waiting() + allocator_.waiting() +
+                       proxies_->waiting());
   response.set_copied_bytes(copied_bytes_);
   response.set_runs(models_->runs().size());
   peers_->AddTo(response);
@@ -473,6 +495,7 @@ void Handlers::Cancel(CallId call) {
   peers_->Cancel(call, status);
   lookups_.Cancel(call, status);
   allocator_.Cancel(call, status);
+  proxies_->Cancel(call, status);
   copies_.Cancel(call, status);
   models_->runs().Cancel(call, status);
 }
@@ -482,6 +505,7 @@ void Handlers::Stop() {
   channels_->Stop();
   peers_->Stop(running_);
   allocator_.Stop(running_);
+  proxies_->Stop(running_);
   lookups_.CancelAll(running_);
   copies_.CancelAll(running_);
   models_->runs().CancelAll(running_);

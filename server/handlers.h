@@ -23,6 +23,8 @@
 
 namespace tensorlend::internal {
 
+class Proxies;
+
 inline constexpr absl::Duration kUnnamedTtl = absl::Minutes(10);
 
 // The calls of proto/tensorlend/v1/service.proto, for both front ends. They
@@ -70,6 +72,11 @@ class Handlers {
   absl::StatusOr<v1::PutResponse> Put(SessionId id,
                                       const v1::PutRequest& request);
 
+  // Stores the tensors of `from` as an unnamed value that goes with the
+  // session, and returns its ref.
+  absl::StatusOr<std::string> PutScoped(SessionId id, const StoredValue& from,
+                                        Instant expires);
+
   // A front end follows Get with Lend, or with Restore if a take cannot reach
   // its caller.
   CallId Get(SessionId id, const v1::GetRequest& request, Done<ValuePtr> done);
@@ -93,6 +100,7 @@ class Handlers {
   std::string RefOf(const StoredValue& value) const;
 
   Channels& channels() { return *channels_; }
+  Proxies& proxies() { return *proxies_; }
   CallId Stock(SessionId id, const v1::StockRequest& request,
                Done<v1::StockResponse> done);
 
@@ -161,6 +169,7 @@ class Handlers {
   Lookups lookups_;
   Jobs copies_;
   std::unique_ptr<Channels> channels_;
+  std::unique_ptr<Proxies> proxies_;
   std::unique_ptr<Models> models_;
   std::unique_ptr<Peers> peers_;
   std::map<CallId, CallId> steps_;  // What each call of several steps awaits.

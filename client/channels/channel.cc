@@ -6,6 +6,7 @@
 #include "client/channels/local_endpoints.h"
 #include "client/channels/waiting.h"
 #include "client/publish.h"
+#include "client/remote/remote_endpoint.h"
 #include "common/channels/options.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -56,8 +57,9 @@ absl::StatusOr<Sender> Client::OpenSender(std::string_view channel,
     // Says now, and not at the first send, that there is no such device.
     TL_RETURN_IF_ERROR(Empty({0}, DType::kUInt8, *options.device).status());
   }
-  TL_ASSIGN_OR_RETURN(
-      auto impl, internal::OpenLocalSender(link_, std::move(request), options));
+  const auto open =
+      link_->remote() ? internal::OpenRemoteSender : internal::OpenLocalSender;
+  TL_ASSIGN_OR_RETURN(auto impl, open(link_, std::move(request), options));
   link_->Adopt(impl);
   return ChannelAccess::Wrap(std::move(impl));
 }
@@ -79,8 +81,9 @@ absl::StatusOr<Receiver> Client::OpenReceiver(std::string_view channel,
     return absl::InvalidArgumentError(
         "The number of senders is 0; it must be at least 1.");
   }
-  TL_ASSIGN_OR_RETURN(auto impl, internal::OpenLocalReceiver(
-                                     link_, std::move(request), options));
+  const auto open = link_->remote() ? internal::OpenRemoteReceiver
+                                    : internal::OpenLocalReceiver;
+  TL_ASSIGN_OR_RETURN(auto impl, open(link_, std::move(request), options));
   link_->Adopt(impl);
   return ChannelAccess::Wrap(std::move(impl));
 }

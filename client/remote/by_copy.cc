@@ -12,6 +12,7 @@
 #include "client/publish.h"
 #include "client/remote/remote_link.h"
 #include "client/remote/transfer.h"
+#include "client/suspender.h"
 #include "common/messages.h"
 #include "common/status.h"
 
@@ -25,9 +26,11 @@ std::string DefaultRemoteName() {
   return absl::StrCat(DefaultClientName(), "@", absl::CHexEscape(host.data()));
 }
 
-// A transfer that never has to wait must still answer Ctrl-C.
+// A transfer that never has to wait must still answer Ctrl-C, and let an event
+// loop's other tasks run.
 absl::Status CheckInterrupt(Link& link) {
-  return (*link.PatienceFor().check)();
+  if (Suspender::Current() != nullptr) TL_RETURN_IF_ERROR(Pause({}));
+  return link.CheckInterrupt();
 }
 
 absl::Status CheckOwnDevice(std::optional<Device> device) {
@@ -64,10 +67,11 @@ absl::StatusOr<std::string> Upload(Link& link, RemoteConnection& connection,
 // Reads the whole of a value, from a stream of DownloadResponse or the like.
 template <typename Response>
 absl::StatusOr<Value> Receive(Link& link, RemoteStream& stream,
-                              const GetOptions& options) {
+                              const GetOptions& options, bool keep_ref = true) {
   Response message;
   TL_RETURN_IF_ERROR(stream.Expect(message));
   link.origin()->copied_bytes += message.value().pulled_bytes();
+  if (!keep_ref) message.mutable_value()->clear_ref();
   TL_ASSIGN_OR_RETURN(Incoming incoming,
                       Incoming::For(message.value(), options, link.origin()));
   while (incoming.remaining() > 0) {
@@ -88,10 +92,11 @@ absl::StatusOr<RemoteStream> StartDownload(RemoteConnection& connection,
 // Whatever the size: that is not known yet, and this is one round trip too.
 absl::StatusOr<Value> Download(Link& link, RemoteConnection& connection,
                                const v1::GetRequest& get,
-                               const GetOptions& options) {
+                               const GetOptions& options,
+                               bool keep_ref = true) {
   TL_ASSIGN_OR_RETURN(RemoteStream stream, StartDownload(connection, get));
-  TL_ASSIGN_OR_RETURN(Value value,
-                      Receive<v1::DownloadResponse>(link, stream, options));
+  TL_ASSIGN_OR_RETURN(Value value, Receive<v1::DownloadResponse>(
+                                       link, stream, options, keep_ref));
   TL_RETURN_IF_ERROR(stream.Finish());
   return value;
 }
@@ -107,18 +112,15 @@ absl::StatusOr<Value> Take(Link& link, RemoteConnection& connection,
                       Receive<v1::TakeResponse>(link, stream, options));
   request.set_confirm(true);
   TL_ASSIGN_OR_RETURN(const bool sent, stream.Write(request, /*last=*/true));
+  if (sent && Suspender::Current() != nullptr) {
+    // To wait would let the task be cancelled with the value already taken.
+    stream.call().Detach();
+    return value;
+  }
   // If the link fails now the daemon may have heard, so the value is kept.
   const absl::Status ended = stream.Finish();
   if (!sent || !IsUnavailable(ended)) TL_RETURN_IF_ERROR(ended);
   return value;
-}
-
-// For a value that would otherwise last as long as the session.
-void Discard(RemoteConnection& connection, const std::string& ref) {
-  v1::DeleteRequest request;
-  request.set_key(ref);
-  v1::DeleteResponse response;
-  if (!ref.empty()) connection.Call("Delete", request, response).IgnoreError();
 }
 
 }  // namespace
@@ -136,7 +138,7 @@ absl::StatusOr<std::shared_ptr<Link>> ConnectRemotely(ConnectOptions options) {
 }
 
 absl::StatusOr<Tensor> EmptyForCopy(Link& link, TensorState state) {
-  TL_RETURN_IF_ERROR(CheckInterrupt(link));
+  TL_RETURN_IF_ERROR(link.CheckInterrupt());
   if (state.view.spec.nbytes > 0) {
     TL_RETURN_IF_ERROR(CheckOwnDevice(state.view.spec.device));
     TL_RETURN_IF_ERROR(GiveMemory(state));
@@ -186,6 +188,53 @@ absl::StatusOr<v1::Value> DescribeRemotely(Link& link,
   return first.value();
 }
 
+absl::Status Enclose(Link& link, RemoteConnection& connection,
+                     const Value& value, const PutOptions& options,
+                     v1::Value& out) {
+  v1::PutRequest put;
+  WritePutOptions(options, put);
+  Outgoing bytes(value, options, put);
+  const absl::Cleanup count = [&] {
+    link.origin()->copied_bytes += bytes.copied_bytes();
+  };
+  if (!FitsInline(bytes, put)) {
+    put.set_session(connection.session());
+    put.set_scoped(true);
+    TL_ASSIGN_OR_RETURN(*out.mutable_ref(),
+                        Upload(link, connection, std::move(put), bytes));
+    return absl::OkStatus();
+  }
+  TL_RETURN_IF_ERROR(bytes.Inline(put));
+  out.mutable_tensors()->Swap(put.mutable_tensors());
+  out.set_bundle(put.bundle());
+  out.set_meta(put.meta());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Value> Disclose(Link& link, RemoteConnection& connection,
+                               const v1::Value& value, Mode mode) {
+  const GetOptions options = {.mode = mode};
+  if (!value.ref().empty()) {
+    v1::GetRequest get;
+    get.set_key(value.ref());
+    return Download(link, connection, get, options, /*keep_ref=*/false);
+  }
+  TL_ASSIGN_OR_RETURN(Incoming incoming,
+                      Incoming::For(value, options, link.origin()));
+  for (const v1::Tensor& tensor : value.tensors()) {
+    TL_RETURN_IF_ERROR(incoming.Write(tensor.data()));
+  }
+  if (incoming.remaining() == 0) return incoming.value();
+  return absl::DataLossError("The daemon sent fewer bytes than a value has.");
+}
+
+void Discard(RemoteConnection& connection, const std::string& ref,
+             absl::Duration patience) {
+  v1::DeleteRequest request;
+  request.set_key(ref);
+  if (!ref.empty()) connection.Tell("Delete", request, patience);
+}
+
 absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
                                 const Value& inputs,
                                 const RunOptions& options) {
@@ -200,8 +249,9 @@ absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
   std::string unfetched;
   const absl::Cleanup tidy = [&] {
     link.origin()->copied_bytes += bytes.copied_bytes();
-    Discard(*connection, request.inputs_key());
-    Discard(*connection, unfetched);
+    // So that their memory is free for the caller's next call.
+    Discard(*connection, request.inputs_key(), absl::Seconds(1));
+    Discard(*connection, unfetched, absl::Seconds(1));
   };
   if (FitsInline(bytes, put)) {
     TL_RETURN_IF_ERROR(bytes.Inline(put));

@@ -28,6 +28,21 @@ absl::StatusOr<Value> GetByCopy(Link& link, const v1::GetRequest& request,
 absl::StatusOr<v1::Value> DescribeRemotely(Link& link,
                                            const v1::GetRequest& request);
 
+// Writes a value to send on a channel to `out`: its bytes, or else the ref of
+// an upload, to Discard after the call.
+absl::Status Enclose(Link& link, RemoteConnection& connection,
+                     const Value& value, const PutOptions& options,
+                     v1::Value& out);
+
+// Returns a copy of a value that came on a channel, in either form.
+absl::StatusOr<Value> Disclose(Link& link, RemoteConnection& connection,
+                               const v1::Value& value, Mode mode);
+
+// Deletes a value that would otherwise last as long as the session, if `ref` is
+// not empty. Waits no longer than `patience`.
+void Discard(RemoteConnection& connection, const std::string& ref,
+             absl::Duration patience = {});
+
 // Client::Run. `request` lacks its inputs and its device.
 absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
                                 const Value& inputs, const RunOptions& options);

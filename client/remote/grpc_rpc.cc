@@ -1,5 +1,4 @@
 // rpc.h, with gRPC.
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
@@ -7,6 +6,7 @@
 #include <vector>
 
 #include "client/remote/rpc.h"
+#include "client/suspender.h"
 #include "common/rpc/dial.h"
 #include "common/status.h"
 #include "grpc/grpc.h"
@@ -80,10 +80,24 @@ class Reactor final
     return result_;
   }
 
+  bool readable() {
+    const Lock lock(mutex_);
+    return arrived_ || result_.has_value();
+  }
+
+  void Watch(std::function<void()> notify) {
+    const Lock lock(mutex_);
+    notify_ = std::move(notify);
+  }
+
   void Cancel() {
     context_.TryCancel();
+    StopReading();
+  }
+
+  void StopReading() {
     Lock lock(mutex_);
-    cancelled_ = true;
+    unread_ = true;
     if (std::exchange(arrived_, false)) EndReads(lock);
   }
 
@@ -92,13 +106,33 @@ class Reactor final
 
   template <typename Ready>
   absl::Status Await(Lock& lock, RpcCall::Poll poll, const Ready& ready) {
-    while (!changed_.wait_for(lock, std::chrono::milliseconds(100), ready)) {
+    constexpr absl::Duration kSlice = absl::Milliseconds(100);
+    while (!ready()) {
+      absl::Status status;
+      if (poll.suspender != nullptr) {
+        suspended_.push_back(poll.suspender);
+        lock.unlock();
+        status = poll.suspender->Suspend({}, Now() + kSlice);
+        lock.lock();
+        std::erase(suspended_, poll.suspender);
+      } else {
+        changed_.wait_for(lock, absl::ToChronoMilliseconds(kSlice), ready);
+      }
+      TL_RETURN_IF_ERROR(status);
+      if (ready()) break;
       lock.unlock();
-      const absl::Status status = poll();
+      status = poll.check();
       lock.lock();
       TL_RETURN_IF_ERROR(status);
     }
     return absl::OkStatus();
+  }
+
+  // Needs the lock, which keeps each suspender alive.
+  void Announce() {
+    changed_.notify_all();
+    for (Suspender* suspender : suspended_) suspender->Wake();
+    if (notify_ != nullptr) notify_();
   }
 
   void EndReads(Lock& lock) {
@@ -109,16 +143,16 @@ class Reactor final
 
   void OnReadDone(bool ok) override {
     Lock lock(mutex_);
-    if (!ok || cancelled_) return EndReads(lock);
+    if (!ok || unread_) return EndReads(lock);
     arrived_ = true;
-    changed_.notify_all();
+    Announce();
   }
 
   void OnWriteDone(bool ok) override {
     const Lock lock(mutex_);
     writing_ = false;
     writes_ended_ |= !ok;
-    changed_.notify_all();
+    Announce();
   }
 
   void OnDone(const grpc::Status& status) override {
@@ -126,7 +160,7 @@ class Reactor final
     const Lock lock(mutex_);
     result_.emplace(static_cast<absl::StatusCode>(status.error_code()),
                     status.error_message());
-    changed_.notify_all();
+    Announce();
   }
 
   std::shared_ptr<Reactor> self_;
@@ -136,11 +170,13 @@ class Reactor final
 
   std::mutex mutex_;
   std::condition_variable changed_;
+  std::vector<Suspender*> suspended_;
+  std::function<void()> notify_;
   bool arrived_ = false;
   bool writing_ = false;
   bool reads_ended_ = false;
   bool writes_ended_ = false;
-  bool cancelled_ = false;
+  bool unread_ = false;  // Nobody will collect a message.
   std::optional<absl::Status> result_;
 };
 
@@ -149,7 +185,7 @@ class Call final : public RpcCall {
   explicit Call(std::shared_ptr<Reactor> reactor)
       : reactor_(std::move(reactor)) {}
   ~Call() override {
-    if (!reactor_->result().has_value()) reactor_->Cancel();
+    if (!detached_ && !reactor_->result().has_value()) reactor_->Cancel();
   }
 
   absl::StatusOr<bool> Write(std::string message, bool last,
@@ -163,10 +199,19 @@ class Call final : public RpcCall {
   absl::Status result() override {
     return reactor_->result().value_or(absl::OkStatus());
   }
+  bool readable() override { return reactor_->readable(); }
+  void Watch(std::function<void()> notify) override {
+    reactor_->Watch(std::move(notify));
+  }
   void Cancel() override { reactor_->Cancel(); }
+  void Detach() override {
+    detached_ = true;
+    reactor_->StopReading();
+  }
 
  private:
   std::shared_ptr<Reactor> reactor_;
+  bool detached_ = false;
 };
 
 class Channel final : public RpcChannel {

@@ -1,6 +1,7 @@
 #include "client/remote/remote_connection.h"
 
 #include "absl/strings/str_format.h"
+#include "client/suspender.h"
 #include "common/clock.h"
 #include "common/fork_generation.h"
 #include "common/status.h"
@@ -21,6 +22,13 @@ absl::Status NotADaemon(std::string_view address) {
 }
 
 }  // namespace
+
+std::function<absl::Status()> Within(absl::Duration time) {
+  return [deadline = Now() + time] {
+    return Now() < deadline ? absl::OkStatus()
+                            : absl::DeadlineExceededError("");
+  };
+}
 
 absl::Status CheckNotForked() {
   static const int first_used_in = ForkGeneration();
@@ -44,14 +52,18 @@ absl::Status RemoteStream::Result() const {
           message};
 }
 
+RpcCall::Poll RemoteStream::poll() const {
+  return {check_, Suspender::Current()};
+}
+
 absl::StatusOr<bool> RemoteStream::Write(
     const google::protobuf::Message& message, bool last) {
-  return call_->Write(message.SerializeAsString(), last, check_);
+  return call_->Write(message.SerializeAsString(), last, poll());
 }
 
 absl::StatusOr<bool> RemoteStream::Read(google::protobuf::Message& message) {
   std::string bytes;
-  TL_ASSIGN_OR_RETURN(const bool read, call_->Read(bytes, check_));
+  TL_ASSIGN_OR_RETURN(const bool read, call_->Read(bytes, poll()));
   if (!read) TL_RETURN_IF_ERROR(Result());
   if (read && !message.ParseFromString(bytes)) return NotADaemon(address_);
   return read;
@@ -64,7 +76,7 @@ absl::Status RemoteStream::Expect(google::protobuf::Message& message) {
 
 absl::Status RemoteStream::Finish() {
   std::string bytes;
-  TL_ASSIGN_OR_RETURN(const bool read, call_->Read(bytes, check_));
+  TL_ASSIGN_OR_RETURN(const bool read, call_->Read(bytes, poll()));
   return read ? NotADaemon(address_) : Result();
 }
 
@@ -115,15 +127,21 @@ absl::Status RemoteConnection::Call(std::string_view method,
   return stream.Finish();
 }
 
+void RemoteConnection::Tell(std::string_view method,
+                            const google::protobuf::Message& request,
+                            absl::Duration patience) {
+  if (!CheckNotForked().ok() || !alive()) return;
+  RemoteStream stream(channel_->Start(method), address_, Within(patience));
+  stream.Write(request, /*last=*/true).IgnoreError();
+  if (patience > absl::ZeroDuration()) stream.Finish().IgnoreError();
+  stream.call().Detach();
+}
+
 void RemoteConnection::Close(bool wait) {
   const bool was_alive = alive();
   session_stream_->call().Cancel();
   // A cancellation has no answer, so ask until the session is unknown.
-  const Instant deadline = Now() + absl::Seconds(1);
-  const auto in_time = [deadline] {
-    return Now() < deadline ? absl::OkStatus()
-                            : absl::DeadlineExceededError("");
-  };
+  const auto in_time = Within(absl::Seconds(1));
   v1::ReleaseRequest nothing;
   nothing.set_session(session_);
   v1::ReleaseResponse known;

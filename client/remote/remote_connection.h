@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "client/remote/rpc.h"
 #include "google/protobuf/message.h"
 
@@ -42,6 +43,7 @@ class RemoteStream {
  private:
   // The call's result, as the library's users should see it.
   absl::Status Result() const;
+  RpcCall::Poll poll() const;
 
   std::unique_ptr<RpcCall> call_;
   std::string address_;
@@ -67,6 +69,11 @@ class RemoteConnection {
                     const google::protobuf::Message& request,
                     google::protobuf::Message& response);
 
+  // Makes a unary call that nothing cancels, and whose result does not matter.
+  // Waits up to `patience` for it, even if the client is closed.
+  void Tell(std::string_view method, const google::protobuf::Message& request,
+            absl::Duration patience = {});
+
   // Ends the session. With `wait`, gives the daemon a moment to have done so.
   void Close(bool wait);
 
@@ -79,6 +86,9 @@ class RemoteConnection {
   std::optional<RemoteStream> session_stream_;
   uint64_t session_ = 0;
 };
+
+// Returns a check that fails once `time` has passed.
+std::function<absl::Status()> Within(absl::Duration time);
 
 // Fails in a child that was forked after this process first used gRPC, whose
 // threads and locks are then in no state to be used, or even destroyed.

@@ -7,8 +7,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "absl/time/clock.h"
 #include "client/fork_lock.h"
+#include "client/suspender.h"
 #include "common/clock.h"
 #include "common/status.h"
 
@@ -92,7 +92,7 @@ absl::StatusOr<std::shared_ptr<RemoteConnection>> RemoteLink::Redial() {
       return absl::UnavailableError(
           absl::StrCat(status.message(), " ", Advice(status, plan_)));
     }
-    absl::SleepFor(std::min(pause, deadline - Now()));
+    TL_RETURN_IF_ERROR(Pause(std::min(pause, deadline - Now())));
   }
 }
 

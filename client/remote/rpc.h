@@ -5,6 +5,7 @@
 #ifndef TENSORLEND_CLIENT_REMOTE_RPC_H_
 #define TENSORLEND_CLIENT_REMOTE_RPC_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -15,12 +16,17 @@
 
 namespace tensorlend::internal {
 
+class Suspender;
+
 // One call. One thread may write while another reads. Destroying it cancels the
 // call, without waiting.
 class RpcCall {
  public:
-  // Called every 100 ms of a wait. An error ends the wait, but not the call.
-  using Poll = absl::FunctionRef<absl::Status()>;
+  // How to wait. An error from either ends the wait, but not the call.
+  struct Poll {
+    absl::FunctionRef<absl::Status()> check;  // Called every 100 ms.
+    Suspender* suspender;  // If not null, the thread is never blocked.
+  };
 
   virtual ~RpcCall() = default;
 
@@ -36,7 +42,16 @@ class RpcCall {
   virtual bool ended() = 0;
   virtual absl::Status result() = 0;
 
+  // Whether Read would return at once.
+  virtual bool readable() = 0;
+  // Has another thread call `notify`, which must not use the call, whenever
+  // that may have changed.
+  virtual void Watch(std::function<void()> notify) = 0;
+
   virtual void Cancel() = 0;
+  // Lets a call with one response run to its end, even once this is destroyed.
+  // Nothing more may be read.
+  virtual void Detach() = 0;
 };
 
 // One connection. Thread-safe. Its calls may outlive it.

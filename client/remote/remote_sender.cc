@@ -1,0 +1,106 @@
+#include <atomic>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/match.h"
+#include "client/remote/remote_endpoint.h"
+#include "common/channels/manifest.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+class RemoteSender final : public SenderImpl {
+ public:
+  RemoteSender(std::shared_ptr<Link> link, v1::AttachRequest request,
+               std::optional<Device> device)
+      : endpoint_(std::move(link), std::move(request)), device_(device) {}
+
+  absl::Status Open() { return endpoint_.Current().status(); }
+
+  absl::StatusOr<Tensor> Empty(Spec spec, absl::Duration /*timeout*/) override {
+    TL_ASSIGN_OR_RETURN(const auto end, endpoint_.Current());
+    spec.device = device_.value_or(Device{});
+    return EmptyForCopy(*end->link, {.view = {.spec = std::move(spec)},
+                                     .origin = end->link->origin()});
+  }
+
+  absl::Status Send(const Value& value, const SendOptions& options) override {
+    TL_ASSIGN_OR_RETURN(const auto end, endpoint_.Current());
+    auto request = end->Make<v1::SendRequest>();
+    v1::SendResponse response;
+    return endpoint_.Explain(
+        end->CallWith("Send", request, value, options, device_, response));
+  }
+
+  absl::StatusOr<Value> Request(const Value& value,
+                                const SendOptions& options) override {
+    TL_ASSIGN_OR_RETURN(const auto end, endpoint_.Current());
+    auto request = end->Make<v1::RequestRequest>();
+    v1::RequestResponse response;
+    const absl::Cleanup tidy = [&] {
+      Discard(*end->connection, response.value().ref());
+    };
+    const absl::Status status =
+        end->CallWith("Request", request, value, options, device_, response);
+    // An interrupt has that code too.
+    if (IsAborted(status) && absl::StrContains(status.message(), "no reply")) {
+      return absl::UnavailableError(status.message());
+    }
+    TL_RETURN_IF_ERROR(endpoint_.Explain(status));
+    if (!response.has_error()) {
+      return Disclose(*end->link, *end->connection, response.value(),
+                      Mode::kRead);
+    }
+    const v1::ReplyError& replied = response.error();
+    absl::Status error(
+        static_cast<absl::StatusCode>(std::max(replied.code(), 1)),
+        Printable(replied.message()));
+    error.SetPayload(kReplyPayload, absl::Cord(replied.type()));
+    return error;
+  }
+
+  absl::Status Close(Ending ending) override {
+    if (ending.finish) return Finish();
+    if (const std::shared_ptr<RemoteEnd> end = endpoint_.Retire()) {
+      end->connection->Tell(
+          "CloseEndpoint", end->Make<v1::CloseEndpointRequest>(),
+          ending.wait ? kClosePatience : absl::ZeroDuration());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  // It must reach the daemon, even one that has restarted.
+  absl::Status Finish() {
+    if (finished_) return absl::OkStatus();
+    TL_ASSIGN_OR_RETURN(const auto end, endpoint_.Current());
+    finished_ = true;
+    endpoint_.Retire();
+    auto request = end->Make<v1::CloseEndpointRequest>();
+    request.set_finish(true);
+    v1::CloseEndpointResponse response;
+    absl::Status status =
+        end->connection->Call("CloseEndpoint", request, response);
+    // An interrupt must not leave it open.
+    if (!status.ok()) end->connection->Tell("CloseEndpoint", request);
+    return status;
+  }
+
+  RemoteEndpoint endpoint_;
+  const std::optional<Device> device_;
+  std::atomic<bool> finished_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<SenderImpl>> OpenRemoteSender(
+    std::shared_ptr<Link> link, v1::AttachRequest request,
+    SenderOptions options) {
+  auto sender = std::make_shared<RemoteSender>(
+      std::move(link), std::move(request), options.device);
+  TL_RETURN_IF_ERROR(sender->Open());
+  return sender;
+}
+
+}  // namespace tensorlend::internal

@@ -1,0 +1,178 @@
+#include "server/channels/letter.h"
+
+#include <cstring>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_format.h"
+#include "common/backends.h"
+#include "common/bounds.h"
+#include "common/messages.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace tensorlend::internal {
+namespace {
+
+Manifest::Part PartOf(uint32_t slot, const Block& block) {
+  const Extent& extent = block.extent();
+  return {slot, {block.id(), extent.segment, extent.offset, extent.size}};
+}
+
+// Returns the outlet's own block for the part, if that is what the part says.
+absl::StatusOr<BlockPtr> PinPart(Outlet& outlet, uint32_t row, Seq seq,
+                                 const Manifest::Part& part) {
+  if (part.slot >= outlet.census().slots()) return DamagedRing();
+  Ring& ring = outlet.ring();
+  const SlotState state = SlotState::From(ring.states[part.slot]);
+  if (state.kind != SlotState::kSent || state.serial != seq) {
+    return DamagedRing();
+  }
+  ring.Hold(row, part.slot);
+  BlockPtr block = outlet.Pin(row, part.slot);
+  if (block == nullptr) {
+    ring.Release(row, part.slot);
+    return DamagedRing();
+  }
+  // DecodeManifest has checked the members against this size.
+  if (block->id() != part.block.id || block->extent().size != part.block.size) {
+    return DamagedRing();
+  }
+  return block;
+}
+
+absl::StatusOr<ValuePtr> ReadValue(const Manifest& manifest,
+                                   const Blocks& blocks) {
+  auto value = std::make_shared<StoredValue>();
+  value->bundle = manifest.kind == Manifest::kBundle;
+  value->meta = manifest.meta;
+  std::vector<std::string_view> names;
+  for (const Manifest::Member& member : manifest.members) {
+    if (value->bundle) names.push_back(member.name);
+    StoredTensor& tensor = value->tensors.emplace_back();
+    if (value->bundle) tensor.name = member.name;
+    tensor.spec = member.spec;
+    if (tensor.spec.nbytes == 0) continue;
+    if (member.byte_offset % ItemAlignment(tensor.spec.dtype) != 0) {
+      return DamagedRing();
+    }
+    tensor.block = blocks[member.part];
+    tensor.byte_offset = member.byte_offset;
+    if (tensor.spec.device != Device{} ||
+        !HostReaches(tensor.block->device())) {
+      tensor.spec.device = tensor.block->device();
+    }
+  }
+  if (!CheckMemberNames(names).ok() || !CheckMeta(value->meta).ok()) {
+    return DamagedRing();
+  }
+  return value;
+}
+
+}  // namespace
+
+absl::StatusOr<Parcel> Parcel::Pack(Letter letter) {
+  Parcel parcel;
+  parcel.letter_ = std::move(letter);
+  if (const ValuePtr& value = parcel.letter_.value) {
+    if (value->writable) {
+      return absl::PermissionDeniedError(
+          "A mutable value cannot be sent; send a copy of it.");
+    }
+    absl::flat_hash_map<const Block*, uint32_t> indices;
+    for (const StoredTensor& tensor : value->tensors) {
+      uint32_t& part = parcel.part_of_.emplace_back();
+      if (tensor.block == nullptr) continue;
+      part =
+          indices.try_emplace(tensor.block.get(), indices.size()).first->second;
+      if (part == parcel.blocks_.size()) parcel.blocks_.push_back(tensor.block);
+    }
+  }
+  if (parcel.blocks_.size() > kMaxMessageBlocks) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The bundle is in %d separate blocks; the limit for a message is %d. "
+        "Put it, and send its ref in the metadata.",
+        parcel.blocks_.size(), kMaxMessageBlocks));
+  }
+  const size_t size =
+      parcel.Encode(std::vector<uint32_t>(parcel.blocks_.size())).size();
+  if (size > kMaxRequestBytes) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The names and shapes in this message take %d bytes; the limit is %d.",
+        size, kMaxRequestBytes));
+  }
+  if (size > kDescriptionBytes || parcel.blocks_.empty()) {
+    parcel.lead_bytes_ = size;
+  }
+  return parcel;
+}
+
+void Parcel::set_lead(BlockPtr lead) {
+  blocks_.insert(blocks_.begin(), std::move(lead));
+}
+
+ManifestBytes Parcel::Encode(const std::vector<uint32_t>& slots) const {
+  Manifest manifest = {.kind = Manifest::kError,
+                       .is_request = letter_.is_request,
+                       .reply_to = letter_.reply_to};
+  for (size_t i = lead_bytes_ > 0 ? 1 : 0; i < blocks_.size(); ++i) {
+    manifest.parts.push_back(PartOf(slots[i], *blocks_[i]));
+  }
+  std::string error;
+  if (const ValuePtr& value = letter_.value) {
+    manifest.kind = value->bundle ? Manifest::kBundle : Manifest::kTensor;
+    manifest.meta = value->meta;
+    for (size_t i = 0; const StoredTensor& tensor : value->tensors) {
+      manifest.members.push_back(
+          {tensor.name, tensor.spec, part_of_[i++], tensor.byte_offset});
+    }
+  } else {
+    manifest.meta = error = EncodeError(letter_.error);
+  }
+  ManifestBytes bytes;
+  EncodeManifest(manifest, bytes);
+  return bytes;
+}
+
+ManifestBytes Parcel::Describe(const std::vector<uint32_t>& slots) const {
+  ManifestBytes bytes = Encode(slots);
+  if (bytes.size() <= kDescriptionBytes) return bytes;
+  std::memcpy(blocks_[0]->data(), bytes.data(), bytes.size());
+  EncodeManifest({.kind = Manifest::kSpilled,
+                  .reply_to = letter_.reply_to,
+                  .parts = {PartOf(slots[0], *blocks_[0])}},
+                 bytes);
+  return bytes;
+}
+
+absl::Status ReadLetter(Outlet& outlet, uint32_t row, const Ticket& ticket,
+                        Letter& out) {
+  if (ticket.slot >= outlet.census().slots()) return DamagedRing();
+  ManifestBytes bytes;
+  Manifest manifest;
+  absl::Status status =
+      DecodeManifest(outlet.ring().descriptions[ticket.slot].bytes,
+                     kDescriptionBytes, bytes, manifest);
+  out.reply_to = manifest.reply_to;
+  const Seq seq = ticket.claim.seq;
+  if (status.ok() && manifest.kind == Manifest::kSpilled) {
+    TL_ASSIGN_OR_RETURN(const BlockPtr lead,
+                        PinPart(outlet, row, seq, manifest.parts[0]));
+    if (lead->device() != Device{}) return DamagedRing();
+    status = DecodeManifest(lead->data(), lead->extent().size, bytes, manifest);
+  }
+  if (!status.ok() || manifest.kind == Manifest::kSpilled) return DamagedRing();
+  out.is_request = manifest.is_request;
+  if (manifest.kind == Manifest::kError) {
+    out.error = DecodeError(manifest.meta);
+    return absl::OkStatus();
+  }
+  Blocks blocks;
+  for (const Manifest::Part& part : manifest.parts) {
+    TL_ASSIGN_OR_RETURN(blocks.emplace_back(), PinPart(outlet, row, seq, part));
+  }
+  TL_ASSIGN_OR_RETURN(out.value, ReadValue(manifest, blocks));
+  return absl::OkStatus();
+}
+
+}  // namespace tensorlend::internal
