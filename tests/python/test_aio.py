@@ -29,6 +29,7 @@ def with_client(test):
 
         asyncio.run(main())
 
+    wrapper.__name__ = test.__name__
     names = list(inspect.signature(test).parameters)[1:]
     keyword = inspect.Parameter.KEYWORD_ONLY
     wrapper.__signature__ = inspect.Signature(

@@ -81,6 +81,24 @@ def test_calls_are_counted_by_front_end_and_result(daemon, client):
         assert sample("calls_total", front_end=side, call="MadeUp", result="UNIMPLEMENTED") is None
 
 
+def test_channels_are_shown_whatever_their_names(daemon, client):
+    name = 'a",b="\\} é'
+    with tl.connect(daemon.tcp_address) as remote:
+        receivers = [
+            remote.receiver(name, group="g"),
+            client.receiver(name, capacity=1, overflow="drop_oldest"),
+        ]
+        tx = remote.sender(name)
+        for _ in range(3):
+            tx.send(np.zeros(MIB // 2, np.uint8))
+        receivers[0].recv()
+        sample = scrape(daemon)
+    expected = {"senders": 1, "receivers": 2, "sent_total": 3, "depth": 2, "dropped_total": 2}
+    assert {key: sample(f"channel_{key}", channel=name) for key in expected} == expected
+    assert sample("channel_held_bytes", channel=name) == 3 * MIB // 2
+    assert sample("calls_total", front_end="tcp", call="Send", result="OK") == 3
+
+
 @pytest.mark.parametrize(("level", "lines"), [(None, 0), ("info", 3), ("debug", 4)])
 def test_logs_are_quiet_by_default_and_name_clients(level, lines, capfd):
     with tl.serve("1MiB", log_level=level), tl.connect(name="watcher") as watcher:

@@ -1,9 +1,10 @@
 """Tensors over the gRPC stubs of tensorlend.v1, with no native extension.
 
-put, get and names work by copy, over any channel. A Session shares memory with a local daemon.
+The functions work by copy, over any gRPC channel. A Session shares memory with a local daemon.
 """
 
 try:
+    from tensorlend.rpc._channels import open_session, receive, send
     from tensorlend.rpc._copying import get, names, put
     from tensorlend.rpc._session import Session
     from tensorlend.rpc._values import Bundle, Tensor
@@ -11,4 +12,4 @@ except ModuleNotFoundError as error:
     error.add_note('tensorlend.rpc needs the "grpc" extra: grpcio, protobuf and NumPy.')
     raise
 
-__all__ = ["Bundle", "Session", "Tensor", "get", "names", "put"]
+__all__ = ["Bundle", "Session", "Tensor", "get", "names", "open_session", "put", "receive", "send"]

@@ -13,7 +13,7 @@ import numpy as np
 from tensorlend._errors import DisconnectedError
 from tensorlend.rpc._requests import put_request, seconds, translated_errors
 from tensorlend.rpc._values import Bundle, Bytes, Tensor, assemble, size_of
-from tensorlend.v1 import store_pb2
+from tensorlend.v1 import store_pb2, tensor_pb2
 from tensorlend.v1.service_pb2_grpc import TensorServiceStub
 
 _MESSAGE_BYTES = 4_000_000
@@ -27,6 +27,25 @@ def _chunks(request: store_pb2.PutRequest, parts: list[Bytes]) -> Iterator[store
     for part in parts:
         for start in range(0, part.size, _CHUNK_BYTES):
             yield store_pb2.UploadRequest(data=part[start : start + _CHUNK_BYTES].tobytes())
+
+
+def upload(stub: TensorServiceStub, request: store_pb2.PutRequest, parts: list[Bytes]) -> str:
+    return stub.Upload(_chunks(request, parts)).ref
+
+
+def inline(request: store_pb2.PutRequest, parts: list[Bytes]) -> bool:
+    """Gives the request's tensors their bytes, if they fit in one message."""
+    if request.ByteSize() + sum(part.size + _FRAMING_BYTES for part in parts) > _MESSAGE_BYTES:
+        return False
+    for spec, part in zip(request.tensors, parts, strict=True):
+        spec.data = part.tobytes()
+    return True
+
+
+def unpack(value: tensor_pb2.Value) -> Tensor | Bundle:
+    """Returns a writable copy of a value that has its bytes."""
+    parts = [np.frombuffer(spec.data, np.uint8).copy() for spec in value.tensors]
+    return assemble(value, list(map(Tensor, value.tensors, parts)))
 
 
 def put(
@@ -46,14 +65,10 @@ def put(
     request, sources = put_request(value, name, meta, ttl, mutable, timeout)
     parts = [source.raw() for source in sources]
     with translated_errors():
-        if request.ByteSize() + sum(part.size + _FRAMING_BYTES for part in parts) > _MESSAGE_BYTES:
-            return stub.Upload(_chunks(request, parts)).ref
-        for spec, part in zip(request.tensors, parts, strict=True):
-            spec.data = part.tobytes()
-        return stub.Put(request).ref
+        return stub.Put(request).ref if inline(request, parts) else upload(stub, request, parts)
 
 
-def _download(stub: TensorServiceStub, request: store_pb2.GetRequest) -> Tensor | Bundle:
+def download(stub: TensorServiceStub, request: store_pb2.GetRequest) -> Tensor | Bundle:
     stream = stub.Download(store_pb2.DownloadRequest(get=request))
     try:
         first = next(iter(stream))
@@ -94,17 +109,13 @@ def get(
         key=key, take=take, newer_than=newer_than or "", timeout=seconds(timeout)
     )
     with translated_errors():
-        if take:  # A Get that found the value too large would hide it for a moment.
-            return _download(stub, request)
-        try:
-            value = stub.Get(request).value
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.OUT_OF_RANGE:
-                raise
-        else:
-            parts = [np.frombuffer(spec.data, np.uint8).copy() for spec in value.tensors]
-            return assemble(value, list(map(Tensor, value.tensors, parts)))
-        return _download(stub, request)
+        if not take:  # A Get that found the value too large would hide it from others.
+            try:
+                return unpack(stub.Get(request).value)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.OUT_OF_RANGE:
+                    raise
+        return download(stub, request)
 
 
 def names(stub: TensorServiceStub, prefix: str = "") -> list[str]:

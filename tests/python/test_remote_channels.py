@@ -1,0 +1,224 @@
+"""Channels and asyncio through the library on host:port. TCP stays on loopback."""
+
+import asyncio
+import socket
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import test_aio
+import test_channel_requests
+import test_channels
+from support import MIB, Peer, serving, wait_for_stats, wait_until
+from test_channels import drain, number, value_of
+from test_remote import noise
+
+import tensorlend as tl
+
+
+@pytest.fixture
+def daemon():
+    with tl.serve("512MiB", listen=0, quota="small=2MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def remote(daemon):
+    with tl.connect(daemon.tcp_address, name="test") as remote:
+        yield remote
+
+
+def named(test):
+    return test.__name__.removeprefix("test_")
+
+
+# Their peers are local, so those that have one mix the two kinds.
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_channels.test_shapes_and_types_differ_from_message_to_message,
+        test_channels.test_receivers_each_get_every_message_and_a_group_shares_them,
+        test_channels.test_the_backlog_waits_for_the_first_receiver_only,
+        test_channels.test_a_backlog_of_zero_discards,
+        test_channels.test_a_lossy_first_receiver_gets_the_newest_of_the_backlog,
+        test_channels.test_a_group_outlives_its_members_and_may_then_change_its_rule,
+        test_channels.test_the_stream_ends_when_enough_senders_finish_and_none_is_open,
+        test_channels.test_recv_many_takes_what_is_there_or_lingers,
+        test_channels.test_wait_names_the_receivers_that_are_ready,
+        test_channels.test_no_sender_starves_another,
+        test_channels.test_threads_share_a_sender_and_a_receiver,
+        test_channels.test_deleting_a_group_frees_its_messages_and_its_sender,
+        test_channels.test_deleting_a_channel_ends_its_waits_and_keeps_its_views,
+        test_channels.test_closing_ends_a_wait_in_another_thread,
+        test_channel_requests.test_every_reply_matches_its_own_request,
+        test_channel_requests.test_an_exception_is_raised_in_the_requester,
+        test_channel_requests.test_a_request_survives_the_death_of_the_member_that_had_it,
+        test_channel_requests.test_a_reply_may_come_after_later_receives,
+        test_channel_requests.test_a_late_reply_is_discarded,
+    ],
+    ids=named,
+)
+def test_as_on_a_unix_socket(remote, test):
+    test(remote)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_aio.test_a_stream_with_backpressure,
+        test_aio.test_many_requests_at_once_and_an_awaited_reply,
+        test_aio.test_wait,
+        test_aio.test_cancelling_at_any_moment_loses_no_message_and_no_value,
+        test_aio.test_threads_and_tasks_share_a_client,
+        test_aio.test_the_loop_runs_while_the_daemon_is_stopped,
+        test_aio.test_waits_end_when_the_daemon_dies,
+    ],
+    ids=named,
+)
+def test_asyncio_as_on_a_unix_socket(daemon, test):
+    test(SimpleNamespace(address=daemon.tcp_address, pid=daemon.pid))
+
+
+@pytest.mark.parametrize("size", [0, 5, MIB, 4 * MIB - 4200, 1080 * 1920 * 3])
+def test_local_and_remote_ends_share_a_channel(remote, client, size):
+    array = noise(size)
+    receivers = [remote.receiver("c"), client.receiver("c")]
+    for source in (remote, client):
+        with source.sender("c") as tx:
+            tx.send(array, {"n": 1})
+            tx.send({"x": array, "none": np.ones((0, 6))} | {f"w{i}": number(i) for i in range(50)})
+        for rx in receivers:
+            single, bundle = rx.recv_many(2, linger=None)
+            assert (single.meta, single.ref, single.seq, bundle.seq) == ({"n": 1}, None, 0, 1)
+            assert np.array_equal(single.numpy(), array)
+            assert np.array_equal(bundle["x"].numpy(), array)
+            assert (bundle["none"].shape, value_of(bundle["w49"])) == ((0, 6), 49)
+    assert remote.copied_bytes == 3 * (2 * size + 50 * 8)
+    del single, bundle
+    for rx in receivers:
+        rx.close()
+    wait_for_stats(client, used_bytes=0, leases=0, values=0, channels={})
+
+
+@pytest.mark.parametrize("asker", ["remote", "client"])
+def test_a_remote_receiver_answers_declines_and_raises(request, remote, client, asker):
+    tx, rx = request.getfixturevalue(asker).sender("c"), remote.receiver("c")
+
+    def serve():
+        message = rx.recv()
+        message.reply(message.numpy()[::-1], {"k": 1})
+        rx.recv().reply(KeyError("no"))
+        rx.recv().ack()
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    reply = tx.request(noise(5 * MIB))
+    assert np.array_equal(reply.numpy(), noise(5 * MIB)[::-1])
+    assert reply.meta == {"k": 1}
+    with pytest.raises(KeyError, match="no"):
+        tx.request({})
+    with pytest.raises(ConnectionError, match="will have no reply"):
+        tx.request(number(1))
+    thread.join()
+    del reply
+    tx.close()
+    wait_for_stats(client, used_bytes=0, values=0)
+
+
+def test_wait_mixes_local_and_remote_receivers(remote, client):
+    receivers, tx = (
+        [client.receiver("a"), remote.receiver("b")],
+        {n: client.sender(n) for n in "ab"},
+    )
+    for rx in receivers:
+        threading.Timer(0.05, tx[rx.channel].send, [number(1)]).start()
+        assert tl.wait(receivers) == [rx]
+        rx.recv(0)
+    wait_for_stats(client, waiters=0)
+
+
+@pytest.mark.parametrize(
+    ("end", "left"),
+    [("os.kill(os.getpid(), 9)", [1, 2]), ("c.close()", [2])],
+    ids=["kill", "close"],
+)
+def test_what_a_remote_member_has_not_acknowledged_is_redelivered(daemon, client, end, left):
+    code = f"""
+        c = tl.connect(sys.argv[1]); rx = c.receiver("c", group="g")
+        rx.recv(), rx.recv(), {end}
+    """
+    tx = client.sender("c")
+    for i in range(3):
+        tx.send(np.full(MIB, i))
+    with Peer(code, daemon.tcp_address) as peer:
+        peer.wait()
+    wait_for_stats(client, values=0)
+    got = client.receiver("c", group="g").recv_many(len(left), linger=30)
+    assert sorted((value_of(m), m.redelivered) for m in got) == [(i, i == 1) for i in left]
+
+
+def test_a_killed_remote_sender_leaves_whole_messages_and_no_memory(daemon, client):
+    code = """
+        tx = tl.connect(sys.argv[1]).sender("c")
+        for i in range(1 << 30):
+            tx.send(np.full(3 << 20, i % 256, np.uint8))
+    """
+    with client.receiver("c", capacity=2) as rx:
+        with Peer(code, daemon.tcp_address):
+            rx.recv(), rx.recv()
+        wait_until(lambda: client.stats()["channels"]["c"]["senders"] == 0)
+        while tl.wait([rx], 0):
+            message = rx.recv(0)
+            assert (message.numpy() == message.seq).all()
+            del message
+    wait_for_stats(client, used_bytes=0, values=0, waiters=0)
+
+
+def test_cancelling_a_receive_of_a_large_message_loses_nothing(daemon, client):
+    async def main():
+        async with tl.aio.connect(daemon.tcp_address) as c:
+            rx, tx, cancelled = await c.receiver("c"), client.sender("c"), 0
+            for i in range(5):
+                tx.send(np.full(MIB, i))
+                for patience in (0.0001 * 1.5**n for n in range(40)):
+                    try:
+                        async with asyncio.timeout(patience):
+                            message = await rx.recv()
+                        break
+                    except TimeoutError:
+                        cancelled += 1
+                assert (message.seq, message.redelivered) == (i, False)
+                assert (message.numpy() == i).all()
+            return cancelled
+
+    assert asyncio.run(main()) > 0
+    wait_for_stats(client, values=0, waiters=0)
+
+
+def test_undelivered_messages_count_against_a_quota(daemon, client):
+    with tl.connect(daemon.tcp_address, name="small") as small, client.receiver("c") as rx:
+        tx, array = small.sender("c"), np.zeros(MIB // 8 * 7 // 8, np.int64)
+        tx.send(array), tx.send(array)
+        with pytest.raises(MemoryError, match='"small"'):
+            tx.send(array, timeout=0)
+        assert drain(rx) == [0, 0]
+        tx.send(array, timeout=30)
+
+
+def test_ends_open_again_after_a_restart(socket_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = ("--address", socket_path, "--listen", address)
+    with serving(*flags) as first:
+        remote = tl.connect(address, timeout=30)
+        tx, rx = remote.sender("c"), remote.receiver("c")
+        threading.Timer(0.05, first.terminate).start()
+        with pytest.raises(ConnectionError):
+            rx.recv()
+        assert first.wait() == 0
+    with remote, serving(*flags):
+        tx.send(number(2))
+        tx.finish()
+        assert [value_of(message) for message in rx] == [2]
