@@ -155,13 +155,13 @@ def test_bad_input_names_its_cause(stub, session, client):
 @pytest.mark.parametrize("field", ["slot", "id", "size", "meta"])
 def test_an_overwritten_description_is_refused(stub, session, client, field):
     rx, tx = receiver(stub, session), client.sender("c")
-    tx.send(np.ones(8, np.uint8), {"find": "me"})
+    tx.send(np.ones(8, np.uint8), {"find": field})
     maps = Path("/proc/self/maps").read_text().splitlines()
     spans = [[int(n, 16) for n in line.split()[0].split("-")] for line in maps if "memfd:" in line]
-    places = []
+    places, marker = [], b'{"find": ?"%s"}' % field.encode()
     for start, end in spans:
         text = ctypes.string_at(start, min(end - start, MIB))
-        places += [start + found.start() for found in re.finditer(rb'{"find": ?"me"}', text)]
+        places += [start + found.start() for found in re.finditer(marker, text)]
     (meta,) = places
     # Before the metadata: a part of five words, and a member of four.
     ctypes.memset(meta - {"slot": 72, "id": 64, "size": 35, "meta": 0}[field], 63, 1)

@@ -1,6 +1,7 @@
 """Channels and asyncio through the library on host:port. TCP stays on loopback."""
 
 import asyncio
+import itertools
 import socket
 import threading
 from types import SimpleNamespace
@@ -69,7 +70,6 @@ def test_as_on_a_unix_socket(remote, test):
         test_aio.test_a_stream_with_backpressure,
         test_aio.test_many_requests_at_once_and_an_awaited_reply,
         test_aio.test_wait,
-        test_aio.test_cancelling_at_any_moment_loses_no_message_and_no_value,
         test_aio.test_threads_and_tasks_share_a_client,
         test_aio.test_the_loop_runs_while_the_daemon_is_stopped,
         test_aio.test_waits_end_when_the_daemon_dies,
@@ -175,24 +175,36 @@ def test_a_killed_remote_sender_leaves_whole_messages_and_no_memory(daemon, clie
     wait_for_stats(client, used_bytes=0, values=0, waiters=0)
 
 
-def test_cancelling_a_receive_of_a_large_message_loses_nothing(daemon, client):
+@pytest.mark.parametrize(("size", "count"), [(1, 100), (MIB, 5)])
+def test_cancelling_at_any_moment_loses_no_message_and_no_value(daemon, client, size, count):
+    cancelled = []
+
+    async def insist(call):
+        for steps in (int(1.5**n) for n in itertools.count()):
+            task = asyncio.ensure_future(call())
+            for _ in range(steps):
+                if not task.done():
+                    await asyncio.sleep(0)
+            if not task.cancel():
+                return task.result()
+            cancelled.extend(await asyncio.gather(task, return_exceptions=True))
+
     async def main():
         async with tl.aio.connect(daemon.tcp_address) as c:
-            rx, tx, cancelled = await c.receiver("c"), client.sender("c"), 0
-            for i in range(5):
-                tx.send(np.full(MIB, i))
-                for patience in (0.0001 * 1.5**n for n in range(40)):
-                    try:
-                        async with asyncio.timeout(patience):
-                            message = await rx.recv()
-                        break
-                    except TimeoutError:
-                        cancelled += 1
+            rx, tx = await c.receiver("c"), client.sender("c")
+            for i in range(count):
+                tx.send(np.full(size, i))
+                client.put(np.full(size, i), "x")
+                message, taken = (
+                    await insist(rx.recv),
+                    await insist(lambda: c.take("x", timeout=30)),
+                )
                 assert (message.seq, message.redelivered) == (i, False)
                 assert (message.numpy() == i).all()
-            return cancelled
+                assert (taken.numpy() == i).all()
 
-    assert asyncio.run(main()) > 0
+    asyncio.run(main())
+    assert len(cancelled) >= 2 * count
     wait_for_stats(client, values=0, waiters=0)
 
 
