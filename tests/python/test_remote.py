@@ -1,5 +1,6 @@
 """The client library on host:port. TCP stays on loopback."""
 
+import errno
 import os
 import queue
 import signal
@@ -219,6 +220,12 @@ def test_ctrl_c_ends_a_wait_and_an_upload_and_loses_nothing(daemon, client):
         wait_for_stats(client, values=1, leases=0)
 
 
+def refuses(address):
+    host, _, port = address.rpartition(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == errno.ECONNREFUSED
+
+
 def test_it_waits_for_a_daemon_and_rejoins_the_next(daemon, remote, client):
     ref = remote.put(np.ones(3), "x")
     copy = remote.get("x")
@@ -228,6 +235,8 @@ def test_it_waits_for_a_daemon_and_rejoins_the_next(daemon, remote, client):
         os.kill(daemon.pid, signal.SIGKILL)
         with pytest.raises(ConnectionError, match=daemon.tcp_address):
             waiting.result()
+        # Until its last thread has gone, the port may accept a connection.
+        wait_until(lambda: refuses(daemon.tcp_address))
         with pytest.raises(ConnectionError, match=r"refused.*--listen"):
             tl.connect(daemon.tcp_address, timeout=0)
         early = pool.submit(tl.connect, daemon.tcp_address, timeout=60)
