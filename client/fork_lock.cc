@@ -20,7 +20,7 @@ struct Registry {
     errno = saved;
   }
 
-  std::mutex mutex;
+  BriefMutex mutex;
   std::set<ForkAware*> objects;
 };
 
@@ -49,7 +49,7 @@ Registry::Registry() {
 
 }  // namespace
 
-std::unique_lock<std::mutex> ForkLock() {
+std::unique_lock<BriefMutex> ForkLock() {
   return std::unique_lock(TheRegistry().mutex);
 }
 

@@ -3,6 +3,8 @@
 
 #include <mutex>
 
+#include "client/brief_mutex.h"
+
 namespace tensorlend::internal {
 
 // An object that must act around fork(). Its methods run with ForkLock() held,
@@ -18,9 +20,9 @@ class ForkAware {
 // Held across fork(), so what it guards is whole in the child. Hold it briefly,
 // and take it before any other lock.
 //
-// The client uses std::mutex throughout: an absl::Mutex that had waiters cannot
-// be unlocked in a child.
-[[nodiscard]] std::unique_lock<std::mutex> ForkLock();
+// The client never uses absl::Mutex: one that had waiters cannot be unlocked in
+// a child.
+[[nodiscard]] std::unique_lock<BriefMutex> ForkLock();
 
 // These need ForkLock().
 void AddForkAware(ForkAware& object);

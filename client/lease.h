@@ -70,7 +70,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
 
   // Says that the application has the block's address, so that any GPU work
   // that it queues may touch the block.
-  void Expose() { use_ = Use::kAnyStream; }
+  void Expose() { use_.store(Use::kAnyStream, std::memory_order_release); }
   bool ever_exposed() const { return use_ != Use::kNone; }
   // Until the next Expose, only what is on `stream` by now need be waited for,
   // with the work that earlier calls named.
@@ -87,7 +87,9 @@ class Lease : public std::enable_shared_from_this<Lease> {
   const BlockPlace& block() const { return block_; }
   uint64_t block_id() const { return block_.id; }
   State state() const { return state_; }
-  void set_state(State state) { state_ = state; }
+  void set_state(State state) {
+    state_.store(state, std::memory_order_release);
+  }
 
  private:
   enum class Use : uint8_t { kNone, kAnyStream, kMarked };

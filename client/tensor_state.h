@@ -39,6 +39,9 @@ struct TensorState {
 
   static const TensorState& Of(const Tensor& tensor) { return *tensor.state_; }
   static Tensor Wrap(TensorState state);
+  static Tensor Wrap(std::shared_ptr<TensorState> state) {
+    return Tensor(std::move(state));
+  }
   // Wraps foreign memory. It is read-only if it is ours come back read-only,
   // whatever the framework in between says.
   static Tensor WrapForeign(ImportedTensor tensor, Owner owner);

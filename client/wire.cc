@@ -323,7 +323,11 @@ void Wire::UndoTake(uint64_t request_id) {
 
 absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
                                                            Patience patience) {
-  if (std::shared_ptr<Segment> known = FindSegment(segment_id)) return known;
+  Lock lock(mutex_);
+  if (const auto known = segments_.find(segment_id); known != segments_.end()) {
+    return known->second;
+  }
+  lock.unlock();
   v1::ClientFrame request;
   request.mutable_open_segment()->set_segment_id(segment_id);
   TL_ASSIGN_OR_RETURN(Reply reply, Call(request, patience));
@@ -333,7 +337,7 @@ absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
         "Cannot receive shared memory: this process has too many open files.");
   }
   TL_ASSIGN_OR_RETURN(const Device device, ReadDevice(opened.device()));
-  const Lock lock(mutex_);
+  lock.lock();
   TL_RETURN_IF_ERROR(failure_);
   std::shared_ptr<Segment>& segment = segments_[segment_id];
   if (segment == nullptr) {
@@ -343,12 +347,6 @@ absl::StatusOr<std::shared_ptr<Segment>> Wire::OpenSegment(uint64_t segment_id,
                              .cuda_ipc_handle = opened.cuda_ipc_handle()});
   }
   return segment;
-}
-
-std::shared_ptr<Segment> Wire::FindSegment(uint64_t segment_id) {
-  const Lock lock(mutex_);
-  const auto known = segments_.find(segment_id);
-  return known == segments_.end() ? nullptr : known->second;
 }
 
 void Wire::Watch(const std::function<void()>& on_loss) {

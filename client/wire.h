@@ -68,9 +68,6 @@ class Wire : public std::enable_shared_from_this<Wire> {
   absl::StatusOr<std::shared_ptr<Segment>> OpenSegment(uint64_t segment_id,
                                                        Patience patience);
 
-  // Returns null unless it is open already.
-  std::shared_ptr<Segment> FindSegment(uint64_t segment_id);
-
   // False, for good, once the daemon has gone or hung up.
   bool alive() const { return alive_; }
   // Has `on_loss` called when that happens, with the wire locked.

@@ -79,7 +79,7 @@ class Attachment : public Watcher {
   uint64_t id_ = 0;
   Board* board_ = nullptr;
   // Never held across a long wait, or while the application's code runs.
-  std::mutex mutex_;
+  BriefMutex mutex_;
 
  private:
   struct OpenedBell {

@@ -1,5 +1,6 @@
 #include "client/channels/local_endpoints.h"
 
+#include <type_traits>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -20,7 +21,28 @@ class Local : public Interface {
         options_(std::move(options)) {}
   Local(const Local&) = delete;
   Local& operator=(const Local&) = delete;
-  ~Local() override { Retire(std::move(end_)); }
+  ~Local() override {
+    Retire(std::move(end_));
+    Retire(std::move(cached_));
+  }
+
+  // Returns what `call` does with the present attachment.
+  template <typename Call>
+  std::invoke_result_t<Call, End&> With(const Call& call) {
+    // One caller at a time can skip the lock and the reference count.
+    if (cache_in_use_.exchange(true, std::memory_order_acquire)) {
+      TL_ASSIGN_OR_RETURN(const std::shared_ptr<End> end, Current());
+      return call(*end);
+    }
+    const absl::Cleanup release = [this] {
+      cache_in_use_.store(false, std::memory_order_release);
+    };
+    if (cached_ == nullptr || !cached_->attached()) {
+      Retire(std::move(cached_));
+      TL_ASSIGN_OR_RETURN(cached_, Current());
+    }
+    return call(*cached_);
+  }
 
   absl::StatusOr<std::shared_ptr<End>> Current() {
     std::shared_ptr<End> end = Peek();
@@ -90,6 +112,8 @@ class Local : public Interface {
   std::atomic<bool> finished_ = false;
   std::atomic<int> attaching_in_ = -1;  // A fork generation.
   std::shared_ptr<End> end_;            // Guarded by ForkLock().
+  std::atomic<bool> cache_in_use_ = false;
+  std::shared_ptr<End> cached_;
 };
 
 class LocalSender final : public Local<SenderImpl, Requester, SenderOptions> {
@@ -97,20 +121,17 @@ class LocalSender final : public Local<SenderImpl, Requester, SenderOptions> {
   using Local::Local;
 
   absl::StatusOr<Tensor> Empty(Spec spec, absl::Duration timeout) override {
-    TL_ASSIGN_OR_RETURN(const auto end, Current());
-    return end->Empty(std::move(spec), timeout);
+    return With([&](auto& end) { return end.Empty(std::move(spec), timeout); });
   }
 
   absl::Status Send(const Value& value, const SendOptions& options) override {
-    TL_ASSIGN_OR_RETURN(const auto end, Current());
     Deadline deadline(options.timeout);
-    return end->Send(&value, options, deadline);
+    return With([&](auto& end) { return end.Send(&value, options, deadline); });
   }
 
   absl::StatusOr<Value> Request(const Value& value,
                                 const SendOptions& options) override {
-    TL_ASSIGN_OR_RETURN(const auto end, Current());
-    return end->Request(value, options);
+    return With([&](auto& end) { return end.Request(value, options); });
   }
 };
 
@@ -120,15 +141,14 @@ class LocalReceiver final
   using Local::Local;
 
   absl::StatusOr<Message> Receive(const ReceiveOptions& options) override {
-    TL_ASSIGN_OR_RETURN(const auto end, Current());
-    return end->Receive(options);
+    return With([&](auto& end) { return end.Receive(options); });
   }
 
   absl::StatusOr<std::vector<Message>> ReceiveMany(
       size_t limit, const ReceiveOptions& options,
       absl::Duration linger) override {
-    TL_ASSIGN_OR_RETURN(const auto end, Current());
-    return end->ReceiveMany(limit, options, linger);
+    return With(
+        [&](auto& end) { return end.ReceiveMany(limit, options, linger); });
   }
 
   absl::StatusOr<std::shared_ptr<Watcher>> Watch() override {

@@ -48,33 +48,34 @@ absl::StatusOr<Stock::Taken> Outbound::Restock(Device device, uint64_t size,
 absl::StatusOr<std::shared_ptr<Lease>> Outbound::TakeBlock(Device device,
                                                            uint64_t size,
                                                            Deadline& deadline) {
-  std::optional<Stock::Taken> taken;
-  {
-    const std::scoped_lock lock(mutex_);
-    TL_RETURN_IF_ERROR(Check());
-    taken = stock_->Take(device, size);
-  }
+  std::unique_lock lock(mutex_);
+  TL_RETURN_IF_ERROR(Check());
+  std::optional<Stock::Taken> taken = stock_->Take(device, size);
   if (!taken.has_value()) {
+    lock.unlock();
     TL_ASSIGN_OR_RETURN(taken, Restock(device, size, deadline));
+    lock.lock();
   }
   auto lease = MakeRecycled<Lease>(port_, taken->slot, taken->block,
                                    Lease::State::kFresh);
   TL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
                       port_->OpenSegment(taken->block.segment_id));
+  lock.unlock();
   TL_RETURN_IF_ERROR(
       lease->Map(Access::kReadWrite, device, std::move(segment)));
   return lease;
 }
 
 absl::StatusOr<Tensor> Outbound::Empty(Spec spec, absl::Duration timeout) {
+  auto state = MakeRecycled<TensorState>();
   spec.device = device_.value_or(Device{});
-  TensorState state = {.view = {.spec = std::move(spec)},
-                       .origin = link_->origin()};
-  if (const Spec& wanted = state.view.spec; wanted.nbytes > 0) {
+  if (spec.nbytes > 0) {
     Deadline deadline(timeout);
-    TL_ASSIGN_OR_RETURN(state.lease,
-                        TakeBlock(wanted.device, wanted.nbytes, deadline));
+    TL_ASSIGN_OR_RETURN(state->lease,
+                        TakeBlock(spec.device, spec.nbytes, deadline));
   }
+  state->view.spec = std::move(spec);
+  state->origin = link_->origin();
   return TensorState::Wrap(std::move(state));
 }
 
@@ -118,8 +119,6 @@ absl::Status Outbound::Place(Items& items, const SendOptions& options,
                           return HasRoom();
                         }));
     if (!room) return NoRoom(deadline);
-  } else if (items.size() == 1 && !GpuReaches(items[0].lease->device())) {
-    return absl::OkStatus();
   }
   return CopyIn(*link_, options.stream, absl::MakeSpan(items),
                 [&](absl::Span<Item* const> homeless) {
@@ -231,37 +230,63 @@ absl::Status Outbound::Seal(Manifest& manifest, Parcel& parcel,
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Outbound::Publish(const Parcel& parcel,
-                                       const Enclosures& enclosures) {
-  const std::scoped_lock lock(mutex_);
-  TL_ASSIGN_OR_RETURN(const bool room, HasRoom());
-  if (!room) return false;
-  for (const std::shared_ptr<Lease>& part : parcel.parts) {
-    if (part->state() != Lease::State::kFresh) return absl::AbortedError("");
+absl::StatusOr<bool> Outbound::Publish(
+    absl::Span<const std::shared_ptr<Lease>> parts,
+    const ManifestBytes& description, const Enclosures& enclosures) {
+  {
+    const std::scoped_lock lock(mutex_);
+    TL_ASSIGN_OR_RETURN(const bool room, HasRoom());
+    if (!room) return false;
+    for (const std::shared_ptr<Lease>& part : parts) {
+      if (part->state() != Lease::State::kFresh) return absl::AbortedError("");
+    }
+    const uint32_t lead = parts[0]->slot();
+    Describe(ring().descriptions[lead], description);
+    for (const std::shared_ptr<Lease>& part : parts) {
+      part->set_state(Lease::State::kImmutable);
+      stock_->Mark(part->slot(), lead);
+    }
+    if (enclosures.on_request != nullptr)
+      (*enclosures.on_request)({writer_->last() + 1, lead});
+    writer_->Publish(lead);
   }
-  const uint32_t lead = parcel.parts[0]->slot();
-  Describe(ring().descriptions[lead], parcel.description);
-  for (const std::shared_ptr<Lease>& part : parcel.parts) {
-    part->set_state(Lease::State::kImmutable);
-    stock_->Mark(part->slot(), lead);
-  }
-  if (enclosures.on_request != nullptr)
-    (*enclosures.on_request)({writer_->last() + 1, lead});
-  writer_->Publish(lead);
+  WakeReceivers(ring());
   return true;
+}
+
+bool Outbound::TrySendBuffer(const TensorState& buffer, std::string_view meta,
+                             const Enclosures& enclosures) {
+  const Lease* lease = buffer.lease.get();
+  if (!IsOwnBuffer(lease) || lease->device() != Device{}) return false;
+  Manifest manifest;
+  manifest.is_request = enclosures.on_request != nullptr;
+  manifest.reply_to = enclosures.reply_to;
+  manifest.meta = meta;
+  manifest.parts.push_back({lease->slot(), lease->block()});
+  manifest.members.emplace_back().spec = buffer.view.spec;
+  ManifestBytes description;
+  EncodeManifest(manifest, description);
+  return description.size() <= kDescriptionBytes &&
+         Publish({&buffer.lease, 1}, description, enclosures).value_or(false);
 }
 
 absl::Status Outbound::Send(const Value* value, const SendOptions& options,
                             Deadline& deadline, const Enclosures& enclosures) {
-  Manifest manifest = {.is_request = enclosures.on_request != nullptr,
-                       .reply_to = enclosures.reply_to,
-                       .meta = options.meta};
+  const auto* tensor = std::get_if<Tensor>(value);
+  if (tensor != nullptr &&
+      TrySendBuffer(TensorState::Of(*tensor), options.meta, enclosures)) {
+    return absl::OkStatus();
+  }
+  Manifest manifest;
+  manifest.is_request = enclosures.on_request != nullptr;
+  manifest.reply_to = enclosures.reply_to;
+  manifest.meta = options.meta;
   Items items;
   std::string error;
   if (value == nullptr) {
     manifest.kind = Manifest::kError;
     manifest.meta = error = EncodeError(*enclosures.error);
-  } else if (const auto* tensor = std::get_if<Tensor>(value)) {
+  } else if (tensor != nullptr) {
     items.emplace_back(*tensor, device_);
     manifest.members.emplace_back();
   } else {
@@ -275,12 +300,10 @@ absl::Status Outbound::Send(const Value* value, const SendOptions& options,
   TL_RETURN_IF_ERROR(Place(items, options, deadline));
   TL_RETURN_IF_ERROR(Gather(items, manifest, parcel));
   TL_RETURN_IF_ERROR(Seal(manifest, parcel, deadline));
-  const absl::StatusOr<bool> published =
-      Await(deadline, [&] { return Publish(parcel, enclosures); });
-  if (published.ok() && *published) {
-    WakeReceivers(ring());
-    return absl::OkStatus();
-  }
+  const absl::StatusOr<bool> published = Await(deadline, [&] {
+    return Publish(parcel.parts, parcel.description, enclosures);
+  });
+  if (published.value_or(false)) return absl::OkStatus();
   if (published.status() == absl::AbortedError(""))
     return Send(value, options, deadline, enclosures);
   return published.ok() ? NoRoom(deadline) : published.status();

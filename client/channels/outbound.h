@@ -67,8 +67,12 @@ class Outbound : public Attachment {
   absl::Status Seal(Manifest& manifest, Parcel& parcel, Deadline& deadline);
   // Returns false if there is no room, and Aborted if another thread has just
   // published one of the buffers.
-  absl::StatusOr<bool> Publish(const Parcel& parcel,
+  absl::StatusOr<bool> Publish(absl::Span<const std::shared_ptr<Lease>> parts,
+                               const ManifestBytes& description,
                                const Enclosures& enclosures);
+  // All of those at once, for a CPU buffer of this sender's, if there is room.
+  bool TrySendBuffer(const TensorState& buffer, std::string_view meta,
+                     const Enclosures& enclosures);
 
   const std::optional<Device> device_;
   std::shared_ptr<Port> port_;

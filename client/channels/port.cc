@@ -51,9 +51,14 @@ void Port::Convert(uint32_t slot) {
 }
 
 absl::StatusOr<std::shared_ptr<Segment>> Port::OpenSegment(uint64_t id) {
-  Wire& wire = connection_->wire();
-  if (std::shared_ptr<Segment> known = wire.FindSegment(id)) return known;
-  return wire.OpenSegment(id, Briefly());
+  if (id == last_segment_id_) {
+    if (std::shared_ptr<Segment> same = last_segment_.lock()) return same;
+  }
+  TL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
+                      connection_->wire().OpenSegment(id, Briefly()));
+  last_segment_id_ = id;
+  last_segment_ = segment;
+  return segment;
 }
 
 }  // namespace tensorlend::internal

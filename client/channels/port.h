@@ -39,7 +39,7 @@ class Port {
   // Has the daemon turn a hold into one of the session's.
   void Convert(uint32_t slot);
 
-  // Calls the daemon only the first time.
+  // Calls the daemon only the first time. Needs the endpoint's lock.
   absl::StatusOr<std::shared_ptr<Segment>> OpenSegment(uint64_t id);
 
   int views = 0;  // Guarded by ForkLock().
@@ -53,6 +53,8 @@ class Port {
   uint64_t sender_ = 0;
   uint64_t holder_ = 0;
   uint32_t row_ = 0;
+  uint64_t last_segment_id_ = 0;
+  std::weak_ptr<Segment> last_segment_;
 };
 
 }  // namespace tensorlend::internal

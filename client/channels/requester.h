@@ -33,7 +33,7 @@ class Requester final : public Outbound {
   absl::StatusOr<bool> Sort(Pending& own);
   absl::Status AwaitReply(Pending& pending, Deadline& deadline);
 
-  std::mutex requests_mutex_;  // After the sender's lock, before the inbox's.
+  BriefMutex requests_mutex_;  // After the sender's lock, before the inbox's.
   std::unique_ptr<Inbound> inbox_;  // Set once.
   absl::flat_hash_map<Seq, Pending*> pending_;
   uint32_t admitted_ = 0;

@@ -45,34 +45,49 @@ absl::StatusOr<std::shared_ptr<Lease>> Source::OpenPart(
   if (as != Device{} || !HostReaches((*segment)->device()))
     as = (*segment)->device();
   TL_RETURN_IF_ERROR(lease->Map(Access::kRead, as, *std::move(segment)));
+  // It is in the sender's cache, and will be wanted as soon as this call ends.
+  if (as == Device{}) __builtin_prefetch(lease->data(Access::kRead));
   return lease;
 }
 
+absl::StatusOr<Tensor> Source::OpenMember(const Manifest& manifest,
+                                          Manifest::Member& member,
+                                          std::shared_ptr<Lease> lease,
+                                          std::string_view meta) {
+  auto state = MakeRecycled<TensorState>();
+  Device& device = member.spec.device;
+  if (lease != nullptr) {
+    if (device != Device{} || !HostReaches(lease->device()))
+      device = lease->device();
+    state->lease = std::move(lease);
+  } else if (member.spec.nbytes > 0) {
+    TL_ASSIGN_OR_RETURN(state->lease,
+                        OpenPart(manifest.parts[member.part], device));
+  }
+  state->view.spec = std::move(member.spec);
+  state->readonly = true;
+  state->byte_offset = member.byte_offset;
+  state->origin = place_.link->origin();
+  if (!meta.empty()) state->meta = meta;
+  return TensorState::Wrap(std::move(state));
+}
+
 absl::Status Source::OpenValue(Manifest& manifest, Contents& out) {
-  absl::InlinedVector<std::shared_ptr<Lease>, 1> leases(manifest.parts.size());
+  if (manifest.kind == Manifest::kTensor) {
+    TL_ASSIGN_OR_RETURN(Tensor tensor, OpenMember(manifest, manifest.members[0],
+                                                  nullptr, manifest.meta));
+    out.value.emplace(std::move(tensor));
+    return absl::OkStatus();
+  }
+  std::vector<std::shared_ptr<Lease>> leases(manifest.parts.size());
   std::vector<Bundle::Member> members;
   for (Manifest::Member& member : manifest.members) {
-    TensorState state = {.view = {.spec = std::move(member.spec)},
-                         .readonly = true,
-                         .byte_offset = member.byte_offset,
-                         .origin = place_.link->origin()};
-    if (Device& device = state.view.spec.device; state.view.spec.nbytes > 0) {
-      std::shared_ptr<Lease>& lease = leases[member.part];
-      if (lease == nullptr) {
-        TL_ASSIGN_OR_RETURN(lease,
-                            OpenPart(manifest.parts[member.part], device));
-      } else if (device != Device{} || !HostReaches(lease->device())) {
-        device = lease->device();
-      }
-      state.lease =
-          manifest.kind == Manifest::kTensor ? std::move(lease) : lease;
-    }
-    if (manifest.kind == Manifest::kTensor) {
-      if (!manifest.meta.empty()) state.meta = manifest.meta;
-      out.value.emplace(TensorState::Wrap(std::move(state)));
-      return absl::OkStatus();
-    }
-    members.emplace_back(member.name, TensorState::Wrap(std::move(state)));
+    const bool placed = member.spec.nbytes > 0;
+    TL_ASSIGN_OR_RETURN(Tensor tensor,
+                        OpenMember(manifest, member,
+                                   placed ? leases[member.part] : nullptr, ""));
+    if (placed) leases[member.part] = TensorState::Of(tensor).lease;
+    members.emplace_back(member.name, std::move(tensor));
   }
   out.value.emplace(Bundle(std::move(members), "", std::string(manifest.meta)));
   return absl::OkStatus();

@@ -58,6 +58,11 @@ class Source final : public MessageSource {
   std::optional<Ticket> FindOffer();
   absl::StatusOr<std::shared_ptr<Lease>> OpenPart(const Manifest::Part& part,
                                                   Device& as);
+  // `lease` is that of the member's part, if it is open already.
+  absl::StatusOr<Tensor> OpenMember(const Manifest& manifest,
+                                    Manifest::Member& member,
+                                    std::shared_ptr<Lease> lease,
+                                    std::string_view meta);
   absl::Status OpenValue(Manifest& manifest, Contents& out);
   void Discharge(const Receipt& receipt, uint32_t duties);
   absl::Status SendReply(const Enclosures& enclosures, const Value* value,
@@ -71,7 +76,7 @@ class Source final : public MessageSource {
   // As of the last search that found none. The first look always searches.
   std::optional<uint64_t> offers_;
 
-  std::mutex replier_mutex_;
+  BriefMutex replier_mutex_;
   std::unique_ptr<Outbound> replier_;  // To the sender's inbox. Set once.
 };
 

@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "absl/container/inlined_vector.h"
+#include "client/brief_mutex.h"
 #include "client/link.h"
 #include "client/suspender.h"
 #include "common/status.h"
@@ -26,14 +27,6 @@ constexpr absl::Duration kLongSlice = absl::Seconds(1);
 
 bool IsOver(const absl::StatusOr<bool>& result) {
   return !result.ok() || *result;
-}
-
-void Relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
 }
 
 absl::Status LookAround(const WaitPlan& plan) {
@@ -116,10 +109,10 @@ absl::Duration Spinner::NextSpin() {
 }
 
 void Spinner::Record(bool paid_off) {
-  // It takes several successes to make up for a failure, which costs more.
+  // A failure wastes as much time as a dozen or more successes save.
   const uint32_t last = backoff_.load(kRelaxed);
   const uint32_t next =
-      paid_off ? last * 7 / 8 : std::min((2 * last) + 1, kMaxBackoff);
+      paid_off ? last * 31 / 32 : std::min((2 * last) + 16, kMaxBackoff);
   backoff_.store(next, kRelaxed);
   if (!paid_off) waits_to_skip_.store(next, kRelaxed);
 }

@@ -26,7 +26,7 @@ absl::StatusOr<std::vector<Spec>> PlanStock(Allocator& allocator,
   const uint64_t step =
       std::bit_floor(request.size()) / (request.size() < 16 * kMiB ? 8 : 32);
   uint64_t size = RoundUp(request.size(), std::max(step, kBlockAlignment));
-  uint64_t count = std::clamp<uint64_t>(256 * kKiB / size, 1, 16);
+  uint64_t count = std::clamp<uint64_t>(256 * kKiB / size, 1, 32);
   if (const uint64_t plenty = 4 * size * count;
       plenty > pool->limit_bytes() - pool->used_bytes() ||
       (account != nullptr && !account->HasRoom(plenty))) {
