@@ -142,6 +142,11 @@ def rows(quick: bool) -> Iterator[Row | Appendix]:
             yield faster(work, ours, theirs, f"{rival}; {not_installed(*missing)}", None)
         else:
             yield faster(work, ours, theirs, rival, factor)
+    by_name = {entry.name: times[Work.PRIVATE, "4 KiB"].median for entry, times in results.items()}
+    for suffix in ("", ", spinning") if "iceoryx2" in by_name else ():
+        ours, theirs = by_name[f"tensorlend channel{suffix}"], by_name[f"iceoryx2{suffix}"]
+        work = f"Python round trip of 4 KiB, ending in an array{suffix or ', blocking'}"
+        yield faster(work, ours, theirs, "iceoryx2", 2)
     yield Appendix(
         "\n\n".join([*(_table(work, results) for work in Work), "\n".join(notes)]),
         draw=partial(_draw, results),

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import camera_rows
+import channel_rows
 import daemon_rows
 import get_rows
 import gpu_rows
@@ -26,6 +27,7 @@ from peer_servers import not_installed
 # A group is a module with METHOD, which says how it measures, and MEASUREMENTS, which maps each
 # name to a function that takes `quick` and yields report.Row or report.Appendix.
 _GROUPS = {
+    "Channels": channel_rows,
     "`get`": get_rows,
     "`put`": put_rows,
     "Ten times as much": scale_rows,

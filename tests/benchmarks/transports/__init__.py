@@ -40,6 +40,7 @@ class Entry:
 
 
 TRANSPORTS = [
+    Entry("tensorlend channel", "tensorlend_channel.Blocking", role=Role.OURS),
     Entry("tensorlend put/take", "tensorlend_store.PutAndTake", role=Role.OURS),
     Entry("Ray", "ray_actor.RayActor", "ray", Role.RIVAL),
     Entry("torch.multiprocessing", "torch_queue.TorchQueue", "torch", Role.RIVAL),
@@ -49,5 +50,8 @@ TRANSPORTS = [
     Entry("torch.multiprocessing, one buffer", "torch_queue.TorchReusedBuffer", "torch"),
     Entry("shared_memory and a pipe", "shared_memory_pipe.SharedMemoryPipe"),
     Entry("iceoryx2", "iceoryx2_pubsub.Blocking", "iceoryx2"),
+    Entry(
+        "tensorlend channel, spinning", "tensorlend_channel.Spinning", role=Role.OURS, spins=True
+    ),
     Entry("iceoryx2, spinning", "iceoryx2_pubsub.Spinning", "iceoryx2", spins=True),
 ]

@@ -1,0 +1,171 @@
+// Round trips through channels, beside a bare futex and a bare shared word.
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "absl/log/check.h"
+#include "benchmark/benchmark.h"
+#include "tensorlend/client.h"
+#include "tests/benchmarks/harness.h"
+#include "tests/benchmarks/partner.h"
+#include "tests/cpp/daemon_process.h"
+
+namespace tensorlend::benchmarks {
+namespace {
+
+using testing::DaemonProcess;
+
+constexpr int kTripsPerSample = 1000;
+constexpr int64_t kWords = 512;  // 4 KiB.
+
+enum class Waiting : uint8_t { kBlocking, kSpinning };
+
+// A counter each way, on a cache line of its own.
+class Floor {
+ public:
+  explicit Floor(Waiting waiting)
+      : waiting_(waiting),
+        words_(static_cast<Word*>(mmap(nullptr, 2 * sizeof(Word),
+                                       PROT_READ | PROT_WRITE,
+                                       MAP_SHARED | MAP_ANONYMOUS, -1, 0))),
+        partner_([this] {
+          return [this] {
+            Await(words_[0], ++count_);
+            Post(words_[1], count_);
+          };
+        }) {}
+
+  double Sample() {
+    return partner_.Sample(kTripsPerSample, [this] {
+      Post(words_[0], ++count_);
+      Await(words_[1], count_);
+    });
+  }
+  pid_t pid() const { return partner_.pid(); }
+
+ private:
+  struct alignas(128) Word {
+    std::atomic<uint32_t> value;
+  };
+
+  void Post(Word& word, uint32_t value) const {
+    word.value.store(value, std::memory_order_release);
+    if (waiting_ == Waiting::kBlocking)
+      syscall(SYS_futex, &word, FUTEX_WAKE, 1);
+  }
+  void Await(Word& word, uint32_t value) const {
+    while (word.value.load(std::memory_order_acquire) != value) {
+      if (waiting_ == Waiting::kBlocking) {
+        syscall(SYS_futex, &word, FUTEX_WAIT, value - 1, nullptr);
+      }
+    }
+  }
+
+  Waiting waiting_;
+  Word* words_;
+  uint32_t count_ = 0;
+  Partner partner_;
+};
+
+// One process's ends of a channel each way.
+class Ends {
+ public:
+  Ends(const DaemonProcess& daemon, Waiting waiting, bool touching,
+       const std::string& out, const std::string& in)
+      : touching_(touching),
+        spin_(waiting == Waiting::kSpinning ? absl::Seconds(1)
+                                            : absl::ZeroDuration()),
+        client_(daemon.Connect()),
+        sender_(client_.OpenSender(out, {.spin = spin_}).value()),
+        receiver_(client_.OpenReceiver(in, {.spin = spin_}).value()) {}
+
+  void Send() {
+    Tensor buffer = sender_.Empty({kWords}, DType::kUInt64).value();
+    if (touching_) *static_cast<uint64_t*>(buffer.mutable_data()) = sent_++;
+    CHECK_OK(sender_.Send(std::move(buffer)));
+  }
+
+  void Receive() {
+    const absl::StatusOr<Message> message = receiver_.Receive();
+    CHECK_EQ(message.value().seq(), received_);
+    if (touching_)
+      CHECK_EQ(*static_cast<const uint64_t*>(message->tensor()->data()),
+               received_);
+    ++received_;
+  }
+
+ private:
+  bool touching_;
+  absl::Duration spin_;
+  Client client_;
+  Sender sender_;
+  Receiver receiver_;
+  uint64_t sent_ = 0;
+  uint64_t received_ = 0;
+};
+
+class PingPong {
+ public:
+  PingPong(const DaemonProcess& daemon, Waiting waiting, bool touching)
+      : ping_(touching ? "ping-data" : "ping"),
+        pong_(touching ? "pong-data" : "pong"),
+        partner_([&] {
+          return [ends = std::make_shared<Ends>(daemon, waiting, touching,
+                                                pong_, ping_)] {
+            ends->Receive();
+            ends->Send();
+          };
+        }),
+        ends_(daemon, waiting, touching, ping_, pong_) {}
+
+  double Sample() {
+    return partner_.Sample(kTripsPerSample, [this] {
+      ends_.Send();
+      ends_.Receive();
+    });
+  }
+  pid_t pid() const { return partner_.pid(); }
+
+ private:
+  std::string ping_;
+  std::string pong_;
+  Partner partner_;
+  Ends ends_;
+};
+
+void Channel(benchmark::State& state, Waiting waiting, Placement placement) {
+  Floor floor(waiting);
+  const DaemonProcess daemon;
+  PingPong bare(daemon, waiting, /*touching=*/false);
+  PingPong touched(daemon, waiting, /*touching=*/true);
+  const ScopedPlacement pinned(placement,
+                               {floor.pid(), bare.pid(), touched.pid()});
+  Interleave(state, {{"ours", [&] { return bare.Sample(); }},
+                     {"touched", [&] { return touched.Sample(); }},
+                     {"floor", [&] { return floor.Sample(); }}});
+}
+
+// The floor alone, for the Python measurements to take turns with.
+void SharedWord(benchmark::State& state) {
+  Floor floor(Waiting::kSpinning);
+  const ScopedPlacement pinned(Placement::kTwoCores, {floor.pid()});
+  Interleave(state, {{"floor", [&] { return floor.Sample(); }}});
+}
+
+BENCHMARK_CAPTURE(Channel, blocking_same_core, Waiting::kBlocking,
+                  Placement::kSameCore)
+    ->UseManualTime();
+BENCHMARK_CAPTURE(Channel, blocking_two_cores, Waiting::kBlocking,
+                  Placement::kTwoCores)
+    ->UseManualTime();
+BENCHMARK_CAPTURE(Channel, spinning_two_cores, Waiting::kSpinning,
+                  Placement::kTwoCores)
+    ->UseManualTime();
+BENCHMARK(SharedWord)->UseManualTime();
+
+}  // namespace
+}  // namespace tensorlend::benchmarks
