@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_format.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -75,6 +76,9 @@ absl::Status Inbound::Refresh() {
     sources_.push_back(
         std::make_shared<Source>(place_, *std::move(port), sender.name()));
   }
+  absl::flat_hash_set<std::string_view> names;
+  for (const auto& source : sources_) names.insert(source->sender());
+  has_namesakes_ = names.size() < sources_.size();
   version_ = version;
   return absl::OkStatus();
 }
@@ -91,13 +95,18 @@ absl::StatusOr<const std::shared_ptr<Source>*> Inbound::ClaimAny(
   // In turn, so that no sender starves another.
   for (size_t tried = 0; tried < sources_.size(); ++tried) {
     if (next_source_ >= sources_.size()) next_source_ = 0;
-    const std::shared_ptr<Source>& source = sources_[next_source_++];
-    if (!HasMessage(*source)) continue;
-    const std::optional<Ticket> claimed = source->ClaimOne();
-    Wake(source->ring().bell);
-    if (!claimed.has_value()) continue;
-    ticket = *claimed;
-    return &source;
+    const size_t turn = next_source_++;
+    if (!sources_[turn]->HasMessage()) continue;
+    // A restarted sender must not overtake what it sent before.
+    for (size_t i = has_namesakes_ ? 0 : turn; i <= turn; ++i) {
+      const std::shared_ptr<Source>& source = sources_[i];
+      if (i != turn && source->sender() != sources_[turn]->sender()) continue;
+      const std::optional<Ticket> claimed = source->ClaimOne();
+      Wake(source->ring().bell);
+      if (!claimed.has_value()) continue;
+      ticket = *claimed;
+      return &source;
+    }
   }
   return nullptr;
 }

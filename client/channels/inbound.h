@@ -56,6 +56,7 @@ class Inbound final : public Attachment {
   std::optional<uint64_t> version_;
   std::vector<std::shared_ptr<Source>> sources_;
   size_t next_source_ = 0;
+  bool has_namesakes_ = false;
   std::vector<std::pair<MessageSource*, Receipt>> unacknowledged_;
   std::deque<Message> kept_;
 };

@@ -298,6 +298,15 @@ def test_no_sender_starves_another(client):
     assert drain(rx) == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
 
 
+def test_a_restarted_sender_does_not_overtake_itself(client):
+    rx = client.receiver("c")
+    for life in range(3):
+        with client.sender("c") as tx:
+            for i in range(3):
+                tx.send(number(3 * life + i))
+    assert drain(rx) == list(range(9))
+
+
 def test_threads_share_a_sender_and_a_receiver(client):
     tx, rx, got = client.sender("c"), client.receiver("c", capacity=2), []
 

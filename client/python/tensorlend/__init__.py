@@ -11,6 +11,7 @@ import typing as _typing
 
 # The names load on first use, so that tensorlend.v1 and tensorlend.rpc need no native code.
 if _typing.TYPE_CHECKING:
+    from tensorlend import aio as aio
     from tensorlend._api import *  # noqa: F403
 
     __version__: str
