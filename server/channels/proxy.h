@@ -100,9 +100,11 @@ class ProxyReceiver : public Proxy {
   struct Source {
     // As of the last search for an offer that found none.
     std::optional<uint64_t> offers;
+    Seq cursor = 0;        // As of the last look that found no message.
     uint64_t skipped = 0;  // Before messages that were put back.
   };
 
+  bool HasNext(const Endpoint& sender, uint32_t lane);
   std::optional<Ticket> FindOffer(const Endpoint& sender, uint32_t lane);
   std::optional<Ticket> ClaimFrom(const Endpoint& sender, const Endpoint& self);
   // Calls `use` with the channel, this endpoint and the receipt's ring.

@@ -7,6 +7,13 @@
 
 namespace tensorlend::internal {
 
+bool ProxyReceiver::HasNext(const Endpoint& sender, uint32_t lane) {
+  const Ring& ring = sender.outlet->ring();
+  if (ring.HasNext(lane)) return true;
+  if (ring.HasCursorMoved(lane, sources_[sender.id].cursor)) sender.Ring();
+  return false;
+}
+
 std::optional<Ticket> ProxyReceiver::FindOffer(const Endpoint& sender,
                                                uint32_t lane) {
   const Ring& ring = sender.outlet->ring();
@@ -27,7 +34,7 @@ std::optional<Ticket> ProxyReceiver::ClaimFrom(const Endpoint& sender,
     if (!offer.has_value()) break;
     if (ring.Amend(self.lane, *offer, self.member, Claim::kAck)) return offer;
   }
-  if (!ring.HasNext(self.lane)) return std::nullopt;
+  if (!HasNext(sender, self.lane)) return std::nullopt;
   std::optional<Ticket> next = ring.ClaimNext(self.lane, self.member);
   sender.Ring();
   return next;
@@ -67,11 +74,10 @@ ProxyReceiver::ClaimAny() {
 absl::StatusOr<bool> ProxyReceiver::HasMessage() {
   TL_ASSIGN_OR_RETURN(const Channels::Found found, Find());
   const uint32_t lane = found.endpoint.lane;
-  return std::ranges::any_of(std::views::values(found.channel.senders()),
-                             [&](const Endpoint& sender) {
-                               return sender.outlet->ring().HasNext(lane) ||
-                                      FindOffer(sender, lane).has_value();
-                             });
+  return std::ranges::any_of(
+      std::views::values(found.channel.senders()), [&](const Endpoint& sender) {
+        return HasNext(sender, lane) || FindOffer(sender, lane).has_value();
+      });
 }
 
 bool ProxyReceiver::Ended(uint32_t senders) const {
