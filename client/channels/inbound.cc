@@ -96,7 +96,7 @@ absl::StatusOr<const std::shared_ptr<Source>*> Inbound::ClaimAny(
   for (size_t tried = 0; tried < sources_.size(); ++tried) {
     if (next_source_ >= sources_.size()) next_source_ = 0;
     const size_t turn = next_source_++;
-    if (!sources_[turn]->HasMessage()) continue;
+    if (!HasMessage(*sources_[turn])) continue;
     // A restarted sender must not overtake what it sent before.
     for (size_t i = has_namesakes_ ? 0 : turn; i <= turn; ++i) {
       const std::shared_ptr<Source>& source = sources_[i];
