@@ -30,7 +30,7 @@ def _forget_settings(prefix: str) -> None:
 
 
 @contextlib.contextmanager
-def local_ray() -> Iterator[Any]:
+def local_ray(address: str = "127.0.0.1") -> Iterator[Any]:
     """Yields the `ray` module, connected to a new node."""
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
         # Without this file Ray asks the clouds' metadata addresses, even with reports off.
@@ -56,7 +56,7 @@ def local_ray() -> Iterator[Any]:
             logging_level="error",
             object_store_memory=_STORE_BYTES,
             resources={"TPU": 0},  # Finding one would ask a metadata address about it.
-            _node_ip_address="127.0.0.1",
+            _node_ip_address=address,
             _temp_dir=home,
         )
         try:

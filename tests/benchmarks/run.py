@@ -13,6 +13,7 @@ from pathlib import Path
 
 import camera_rows
 import channel_rows
+import cluster_rows
 import daemon_rows
 import get_rows
 import gpu_rows
@@ -35,6 +36,7 @@ _GROUPS = {
     "An array and a reply": round_trip_rows,
     "Cameras": camera_rows,
     "Models": model_rows,
+    "Two nodes": cluster_rows,
     "The daemon": daemon_rows,
     "GPU": gpu_rows,
 }

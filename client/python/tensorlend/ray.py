@@ -1,0 +1,231 @@
+"""One daemon on each node of a Ray cluster, so that tasks and actors can pass refs.
+
+    tensorlend.ray.start(insecure=True)  # Once, after ray.init().
+    ref = tensorlend.ray.put(weights)  # Anywhere.
+    weights = tensorlend.ray.get(ref)  # Anywhere else.
+
+Needs the "ray" extra, and tensorlend on every node.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import secrets
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise ImportError('tensorlend.ray needs Ray: pip install "tensorlend[ray]"') from error
+
+import tensorlend as tl
+
+__all__ = ["connect", "get", "put", "start", "stop"]
+
+_NAMESPACE = "tensorlend"
+_REGISTRY = "settings"
+_VARIABLE = "TENSORLEND_ADDRESS"
+_START_SECONDS = 120
+
+_lock = threading.Lock()
+_client: tl.Client | None = None
+
+
+@dataclass(frozen=True)
+class _Settings:
+    port: int
+    peers: tuple[str, ...] | None
+    flags: dict[str, Any]
+    token: str = field(default_factory=secrets.token_hex, compare=False, repr=False)
+
+
+class _Registry:
+    """An actor that has the settings, for nodes that join later."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self._settings = settings
+
+    def settings(self) -> _Settings:
+        return self._settings
+
+
+def _nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _exists(address: str) -> bool:
+    return not address.startswith("unix://") or os.path.exists(address.removeprefix("unix://"))
+
+
+class _Keeper:
+    """An actor that runs its node's daemon, which ends when the actor does."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self._settings = settings
+        self._given = os.environ.get(_VARIABLE)
+        self._daemon: tl.Daemon | None = None
+
+    def address(self) -> str:
+        """Starts a daemon, unless the node has one."""
+        if self._given:
+            return self._given
+        if self._daemon is None or not _exists(self._daemon.address):
+            self._daemon = self._serve()
+            threading.Thread(target=self._tidy_after, args=[self._daemon], daemon=True).start()
+        return self._daemon.address
+
+    def stop(self) -> None:
+        if self._daemon is not None:
+            self._daemon.stop()
+
+    def _serve(self) -> tl.Daemon:
+        port, peers = self._settings.port, self._settings.peers
+        if peers is None:
+            hosts = [node["NodeManagerAddress"] for node in _nodes()]
+            peers = tuple(_join(host, port) if port else host for host in hosts)
+        address = _join(ray.util.get_node_ip_address(), port)
+        os.environ.setdefault("TENSORLEND_TOKEN", self._settings.token)
+        return tl.serve(listen=address, advertise=address, peer=peers, **self._settings.flags)
+
+    @staticmethod
+    def _tidy_after(daemon: tl.Daemon) -> None:
+        """Removes a killed daemon's socket, which tells its clients to ask for another."""
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, daemon.pid, os.WEXITED | os.WNOWAIT)
+        daemon.stop()
+
+
+def _actor(kind: type, name: str, settings: _Settings, node: str, *, pinned: bool) -> Any:
+    """Finds or makes an actor that outlives its maker."""
+    options = {
+        "name": name,
+        "namespace": _NAMESPACE,
+        "get_if_exists": True,
+        "lifetime": "detached",
+        "num_cpus": 0,
+        "max_restarts": -1,
+        "max_task_retries": 1,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=not pinned),
+    }
+    return ray.remote(kind).options(**options).remote(settings)
+
+
+def _find(name: str) -> Any:
+    try:
+        return ray.get_actor(name, _NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _result(reply: Any) -> Any:
+    try:
+        return ray.get(reply, timeout=_START_SECONDS)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+def _this_node() -> str:
+    if not ray.is_initialized():
+        raise tl.DisconnectedError("Call ray.init() before using tensorlend.ray.")
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def start(
+    memory_limit: int | str | None = None,
+    *,
+    port: int = 7070,
+    peer: str | Sequence[str] | None = None,
+    **flags: Any,
+) -> None:
+    """Starts a daemon on each node that has none. They outlive this job, until stop().
+
+    A node that joins later gets its daemon from its first connect(). Calling this again with the
+    same arguments finds the daemons.
+
+    Args:
+        memory_limit: For each node. Ray does not count this memory.
+        port: Where each daemon listens, on its node's address. 0 is any free one.
+        peer: Whom the daemons may pull from. By default, the nodes that the cluster has when
+            each starts; give a range if it grows.
+        flags: Those of tensorlend.serve(), with paths that every node has. Beyond loopback they
+            must set up TLS or have `insecure=True`. Without `token_file`, a token is made up.
+    """
+    if taken := sorted({"listen", "advertise"} & flags.keys()):
+        raise tl.InvalidArgumentError(f"{taken[0]} is each node's own address; pass port instead.")
+    inspect.signature(tl.serve).bind(**flags)
+    peers = None if peer is None else (peer,) if isinstance(peer, str) else tuple(peer)
+    wanted = _Settings(port, peers, {"memory_limit": memory_limit, **flags})
+    registry = _actor(_Registry, _REGISTRY, wanted, _this_node(), pinned=False)
+    settings = _result(registry.settings.remote())
+    if settings != wanted:
+        raise tl.InvalidArgumentError(
+            f"The cluster's daemons were started with other arguments: {settings}. "
+            "Call tensorlend.ray.stop() first."
+        )
+    nodes = [node["NodeID"] for node in _nodes()]
+    keepers = [_actor(_Keeper, node, settings, node, pinned=True) for node in nodes]
+    try:
+        _result([keeper.address.remote() for keeper in keepers])
+    except BaseException:
+        if settings.token == wanted.token:  # Else they are another caller's.
+            stop()
+        raise
+
+
+def stop() -> None:
+    """Stops the daemons that start() began. Their values go; views of them stay valid."""
+    _this_node()
+    if (registry := _find(_REGISTRY)) is not None:
+        ray.kill(registry)
+    for node in _nodes():
+        if (keeper := _find(node["NodeID"])) is not None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                _result(keeper.stop.remote())
+            ray.kill(keeper)
+
+
+def _find_daemon() -> str:
+    if address := os.environ.get(_VARIABLE):
+        return address
+    node = _this_node()
+    keeper = _find(node)
+    if keeper is None:
+        if (registry := _find(_REGISTRY)) is None:
+            raise tl.DisconnectedError(
+                f"This node has no daemon. Call tensorlend.ray.start(), or set {_VARIABLE}."
+            )
+        keeper = _actor(_Keeper, node, _result(registry.settings.remote()), node, pinned=True)
+    return str(_result(keeper.address.remote()))
+
+
+def connect() -> tl.Client:
+    """Returns this process's client of its node's daemon. It is shared, so do not close it.
+
+    That is the daemon at $TENSORLEND_ADDRESS, or else the one from start(), which is started again
+    if it has died. Call this for each use rather than keeping the result.
+    """
+    global _client
+    with _lock:
+        if _client is None or not _exists(_client.address):
+            _client = tl.connect(_find_daemon())
+        return _client
+
+
+def put(value: object, name: str | None = None, **options: Any) -> str:
+    """Client.put on this node. The ref works on every node; the name, only on this one."""
+    return connect().put(value, name, **options)
+
+
+def get(key: str, **options: Any) -> Any:
+    """Client.get on this node, which pulls the value first if it is another node's."""
+    return connect().get(key, **options)

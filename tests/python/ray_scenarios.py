@@ -1,0 +1,136 @@
+"""What test_ray.py runs on a two-node Ray cluster. It reports the name of each that passes."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from two_nodes import FAR, NEAR, cluster, daemon_pid, on_far_node, report, run, wait_until
+
+import tensorlend as tl
+import tensorlend.ray
+
+SIZE = 64 << 20
+STALL_SECONDS = 3
+
+
+class Reader:
+    def daemon(self):
+        return tensorlend.ray.connect().address
+
+    def read(self, ref):
+        """Returns the sum of the bytes, or the error and when it came."""
+        try:
+            self.view = tensorlend.ray.get(ref)
+        except tl.Error as error:
+            return type(error), str(error), time.monotonic()
+        return int(self.view.numpy().sum())
+
+    def put(self):
+        return tensorlend.ray.put(np.arange(5))
+
+
+class Scenarios:
+    def __init__(self, ray):
+        self.ray = ray
+        self.array = np.random.default_rng(0).integers(0, 256, SIZE, np.uint8)
+        self.total = int(self.array.sum())
+
+    def starting(self):
+        with pytest.raises(ConnectionError, match=r"tensorlend\.ray\.start"):
+            tensorlend.ray.connect()
+        with pytest.raises(ValueError, match="needs TLS"):
+            tensorlend.ray.start()
+        for _ in range(2):
+            tensorlend.ray.start("512MiB", insecure=True, peer_timeout=STALL_SECONDS)
+        with pytest.raises(ValueError, match="other arguments"):
+            tensorlend.ray.start("1GiB", insecure=True)
+        self.readers = [on_far_node(self.ray, Reader).remote() for _ in range(8)]
+        (address,) = set(self.ray.get([reader.daemon.remote() for reader in self.readers]))
+        self.far = tl.connect(address)
+        ref = self.ray.get(self.readers[0].put.remote())
+        assert ref.endswith(f"@{FAR}:7070")
+        assert tensorlend.ray.get(ref).numpy().tolist() == [0, 1, 2, 3, 4]
+        with pytest.raises(PermissionError, match="needs a token"):
+            tl.connect(f"{FAR}:7070", tls=False)
+
+    def _begin_reads(self):
+        """Returns once all of the readers wait, and some bytes have come over a slow link."""
+        run("tc qdisc add dev near root tbf rate 20mbit burst 256kb latency 50ms")
+        self.before = self.far.stats()
+        self.ref = tensorlend.ray.put(self.array)
+        reads = [reader.read.remote(self.ref) for reader in self.readers]
+        wait_until(lambda: self.far.stats()["waiters"] == 8 and self._change("pulled_bytes"))
+        return reads
+
+    def _change(self, key):
+        return self.far.stats()[key] - self.before[key]
+
+    def _expect_failure(self, reads, why, since):
+        for kind, message, when in self.ray.get(reads):
+            assert issubclass(kind, ConnectionError)
+            assert f"daemon at {NEAR}:7070: {why}" in message, message
+            assert when - since < STALL_SECONDS + 2
+        assert self._change("pulled_bytes") < SIZE
+        wait_until(lambda: self._change("used_bytes") == 0)
+        assert self._change("replicas") == 0
+
+    def eight_readers_cause_one_transfer(self):
+        reads = self._begin_reads()
+        run("tc qdisc del dev near root")
+        assert self.ray.get(reads) == [self.total] * 8
+        assert [self._change(key) for key in ("pulls", "pulled_bytes")] == [1, SIZE]
+        assert (self._change("used_bytes"), self._change("leases")) == (SIZE, 8)
+        self.replicated = self.ref
+
+    def a_partition_in_mid_transfer(self):
+        reads = self._begin_reads()
+        run("ip link set near down")
+        since = time.monotonic()
+        wait_until(lambda: self.far.stats()["waiters"] == 0)
+        run("tc qdisc del dev near root")
+        run("ip link set near up")
+        self._expect_failure(reads, "It has sent nothing", since)
+        assert self.ray.get(self.readers[0].read.remote(self.ref)) == self.total
+
+    def a_killed_owner(self):
+        reads = self._begin_reads()
+        address = tensorlend.ray.connect().address
+        os.kill(daemon_pid(address), signal.SIGKILL)
+        since = time.monotonic()
+        run("tc qdisc del dev near root")
+        self._expect_failure(reads, "It has stopped", since)
+        read = self.readers[0].read.remote
+        assert self.ray.get(read(self.replicated)) == self.total
+        wait_until(lambda: not os.path.exists(address.removeprefix("unix://")))
+        assert self.ray.get(read(tensorlend.ray.put(self.array))) == self.total  # A new daemon.
+        assert "stale" in self.ray.get(read(self.ref))[1]
+
+    def stopping(self):
+        tensorlend.ray.stop()
+        with pytest.raises(ConnectionError):
+            self.far.stats()
+        with pytest.raises(ConnectionError, match=r"tensorlend\.ray\.start"):
+            tensorlend.ray.connect()
+        self.readers.clear()
+
+    def the_example(self):
+        example = Path(__file__).parents[2] / "examples/ray_weights/serve_weights.py"
+        address = self.ray.get_runtime_context().gcs_address
+        flags = [f"--address={address}", "--insecure", "--layers=4", "--actors-per-node=2"]
+        output = subprocess.check_output([sys.executable, example, *flags], text=True)
+        assert f"{NEAR}: 2 actors answered; the node pulled 0 MiB" in output
+        assert f"{FAR}: 2 actors answered; the node pulled 16 MiB" in output
+
+
+if __name__ == "__main__":
+    with cluster() as connected:
+        scenarios = Scenarios(connected)
+        for name in vars(Scenarios):
+            if not name.startswith("_"):
+                getattr(scenarios, name)()
+                report(name)
