@@ -8,7 +8,7 @@
 
 namespace tensorlend::internal {
 
-std::shared_ptr<grpc::Channel> Dial(const DialPlan& plan) {
+std::shared_ptr<grpc::Channel> Dial(const DialPlan& plan, int window_bytes) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxFrameBytes);
   // Or it would share another channel's connection, and its backing off.
@@ -18,6 +18,11 @@ std::shared_ptr<grpc::Channel> Dial(const DialPlan& plan) {
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   for (const auto& [name, value] : kKeepaliveArguments) {
     arguments.SetInt(name, value);
+  }
+  if (window_bytes > 0) {
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, window_bytes);
+    arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, window_bytes);
   }
   if (!plan.server_name.empty()) {
     arguments.SetSslTargetNameOverride(plan.server_name);

@@ -22,7 +22,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Completion = absl::AnyInvocable<void(absl::Status)>;
 
-// Each call may have a few MiB in gRPC's buffers.
+// What each call may have in gRPC's buffers, beside the message being read.
+constexpr int kWindowBytes = 4 << 20;
 constexpr size_t kMaxCalls = 256;
 
 absl::Status Malformed() {
@@ -315,7 +316,7 @@ class Links final : public PeerLinks {
       });
     }
     TL_ASSIGN_OR_RETURN(DialPlan plan, planner_(peer));
-    std::shared_ptr<grpc::Channel> channel = Dial(plan);
+    std::shared_ptr<grpc::Channel> channel = Dial(plan, kWindowBytes);
     return shared_.links[peer.ToString()] = std::make_shared<Link>(
                Link{std::move(plan), std::move(channel)});
   }

@@ -291,6 +291,17 @@ def test_replicas_are_evicted_oldest_first_and_never_while_viewed(owner, node, p
         far.get(owner.put(noise(33 * MIB)), timeout=None)
 
 
+def test_the_owner_sends_little_ahead_of_a_pull_that_waits_for_room(owner, node, link):
+    far = node("100MiB")
+    for _ in range(4):  # Left to itself, gRPC would widen its window meanwhile.
+        far.take(owner.put(np.zeros(64 * MIB, np.uint8)))
+    room, before = far.empty(64 * MIB, "uint8"), link.sent
+    with pytest.raises(MemoryError):
+        far.get(owner.put(np.zeros(64 * MIB, np.uint8)), timeout=1)
+    assert link.sent - before < 6 * MIB
+    del room
+
+
 def test_an_idle_replica_goes_and_a_viewed_one_stays(owner, node):
     far = node(replica_seconds=0.05)
     view = far.get(owner.put(noise(256)))
