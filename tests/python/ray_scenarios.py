@@ -110,12 +110,22 @@ class Scenarios:
         assert self.ray.get(read(tensorlend.ray.put(self.array))) == self.total  # A new daemon.
         assert "stale" in self.ray.get(read(self.ref))[1]
 
+    def a_node_with_no_daemon_gets_one(self):
+        (node,) = [node for node in self.ray.nodes() if node["NodeManagerAddress"] == FAR]
+        self.ray.kill(self.ray.get_actor(node["NodeID"], "tensorlend"))
+        wait_until(lambda: not os.path.exists(self.far.address.removeprefix("unix://")))
+        reader = self.readers[0]
+        assert self.ray.get(reader.read.remote(tensorlend.ray.put(self.array))) == self.total
+        self.far = tl.connect(self.ray.get(reader.daemon.remote()))
+
     def stopping(self):
         tensorlend.ray.stop()
         with pytest.raises(ConnectionError):
             self.far.stats()
         with pytest.raises(ConnectionError, match=r"tensorlend\.ray\.start"):
             tensorlend.ray.connect()
+        with tl.serve() as own:
+            assert tensorlend.ray.connect().address == own.address
         self.readers.clear()
 
     def the_example(self):

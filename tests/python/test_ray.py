@@ -24,6 +24,7 @@ def test_two_nodes(monkeypatch):
         "eight_readers_cause_one_transfer",
         "a_partition_in_mid_transfer",
         "a_killed_owner",
+        "a_node_with_no_daemon_gets_one",
         "stopping",
         "the_example",
     ]
