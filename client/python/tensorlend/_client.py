@@ -171,7 +171,8 @@ class Client:
                 the shared bytes of a mutable value.
             device: Where to have it. By default, where it is.
             newer_than: A ref, or a value that has one. Only a later value will do.
-            timeout: How long to wait for the name to have a value that will do.
+            timeout: How long to wait for the name to have a value that will do. Another daemon's
+                ref is pulled: within this time or, with 0, for as long as its bytes keep coming.
 
         Raises:
             KeyError: There is no such value, and no waiting for it.
