@@ -284,7 +284,7 @@ class Links final : public PeerLinks {
           "This daemon has its limit of %d calls to peers.", kMaxCalls));
     }
     TL_ASSIGN_OR_RETURN(std::shared_ptr<Link> link, LinkTo(peer));
-    const auto call = std::make_shared<Call>(shared_, std::move(link));
+    auto call = std::make_shared<Call>(shared_, std::move(link));
     shared_.calls[call.get()] = call;
     {
       const absl::MutexLock lock(&shared_.mutex);

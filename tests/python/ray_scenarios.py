@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import process_state
 from two_nodes import FAR, NEAR, cluster, daemon_pid, on_far_node, report, run, wait_until
 
 import tensorlend as tl
@@ -99,21 +100,20 @@ class Scenarios:
 
     def a_killed_owner(self):
         reads = self._begin_reads()
-        address = tensorlend.ray.connect().address
-        os.kill(daemon_pid(address), signal.SIGKILL)
+        os.kill(daemon_pid(tensorlend.ray.connect().address), signal.SIGKILL)
         since = time.monotonic()
         run("tc qdisc del dev near root")
         self._expect_failure(reads, "It has stopped", since)
         read = self.readers[0].read.remote
         assert self.ray.get(read(self.replicated)) == self.total
-        wait_until(lambda: not os.path.exists(address.removeprefix("unix://")))
         assert self.ray.get(read(tensorlend.ray.put(self.array))) == self.total  # A new daemon.
         assert "stale" in self.ray.get(read(self.ref))[1]
 
     def a_node_with_no_daemon_gets_one(self):
         (node,) = [node for node in self.ray.nodes() if node["NodeManagerAddress"] == FAR]
+        pid = daemon_pid(self.far.address)
         self.ray.kill(self.ray.get_actor(node["NodeID"], "tensorlend"))
-        wait_until(lambda: not os.path.exists(self.far.address.removeprefix("unix://")))
+        wait_until(lambda: process_state(pid) in ("gone", "Z"))
         reader = self.readers[0]
         assert self.ray.get(reader.read.remote(tensorlend.ray.put(self.array))) == self.total
         self.far = tl.connect(self.ray.get(reader.daemon.remote()))

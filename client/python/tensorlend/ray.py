@@ -13,7 +13,10 @@ import contextlib
 import inspect
 import os
 import secrets
+import select
+import socket
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +37,7 @@ _VARIABLE = "TENSORLEND_ADDRESS"
 _START_SECONDS = 120
 
 _lock = threading.Lock()
-_client: tl.Client | None = None
+_connection: tuple[tl.Client, _Watch] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,20 @@ def _join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _exists(address: str) -> bool:
-    return not address.startswith("unix://") or os.path.exists(address.removeprefix("unix://"))
+class _Watch:
+    """An idle connection that shows when a daemon has gone. Its successor has another address."""
+
+    def __init__(self, address: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        weakref.finalize(self, self._socket.close)
+        self._local = address.startswith("unix://")
+        if self._local:
+            self._socket.connect_ex(address.removeprefix("unix://") + ".local")
+
+    def gone(self) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, select.POLLRDHUP)
+        return self._local and bool(poll.poll(0))
 
 
 class _Keeper:
@@ -79,9 +94,9 @@ class _Keeper:
         """Starts a daemon, unless the node has one."""
         if self._given:
             return self._given
-        if self._daemon is None or not _exists(self._daemon.address):
+        if self._daemon is None or _Watch(self._daemon.address).gone():
+            self.stop()
             self._daemon = self._serve()
-            threading.Thread(target=self._tidy_after, args=[self._daemon], daemon=True).start()
         return self._daemon.address
 
     def stop(self) -> None:
@@ -96,13 +111,6 @@ class _Keeper:
         address = _join(ray.util.get_node_ip_address(), port)
         os.environ.setdefault("TENSORLEND_TOKEN", self._settings.token)
         return tl.serve(listen=address, advertise=address, peer=peers, **self._settings.flags)
-
-    @staticmethod
-    def _tidy_after(daemon: tl.Daemon) -> None:
-        """Removes a killed daemon's socket, which tells its clients to ask for another."""
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_PID, daemon.pid, os.WEXITED | os.WNOWAIT)
-        daemon.stop()
 
 
 def _actor(kind: type, name: str, settings: _Settings, node: str, *, pinned: bool) -> Any:
@@ -214,11 +222,12 @@ def connect() -> tl.Client:
     That is the daemon at $TENSORLEND_ADDRESS, or else the one from start(), which is started again
     if it has died. Call this for each use rather than keeping the result.
     """
-    global _client
+    global _connection
     with _lock:
-        if _client is None or not _exists(_client.address):
-            _client = tl.connect(_find_daemon())
-        return _client
+        if _connection is None or _connection[1].gone():
+            client = tl.connect(_find_daemon())
+            _connection = client, _Watch(client.address)
+        return _connection[0]
 
 
 def put(value: object, name: str | None = None, **options: Any) -> str:
