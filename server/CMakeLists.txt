@@ -5,7 +5,7 @@ add_library(tensorlend_server STATIC
   grpc_front_end.cc grpc_server.cc handlers.cc
   job_handlers.cc jobs.cc listener.cc local_connection.cc local_front_end.cc lookups.cc
   memory_budget.cc models.cc payload.cc pool.cc preload.cc runtime.cc sessions.cc
-  socket_claim.cc store.cc usage.cc)
+  session_handlers.cc socket_claim.cc store.cc usage.cc)
 target_link_libraries(tensorlend_server
   PUBLIC tensorlend_common_ort absl::random_random absl::synchronization
   # Whole, since only reflection needs the service's descriptor.

@@ -80,11 +80,6 @@ absl::Status CheckPublishable(const Block& block, bool writable) {
   return absl::OkStatus();
 }
 
-absl::Status NotHeld(uint64_t block_id) {
-  return absl::PermissionDeniedError(
-      absl::StrFormat("The session does not hold block %d.", block_id));
-}
-
 }  // namespace
 
 Handlers::Handlers(EventLoop& loop, const Options& options)
@@ -136,50 +131,6 @@ Handlers::~Handlers() {
   loop_.DropPosted();
 }
 
-absl::StatusOr<SessionId> Handlers::OpenSession(Session::Kind kind,
-                                                std::string_view name,
-                                                bool remote) {
-  TL_RETURN_IF_ERROR(running_);
-  TL_RETURN_IF_ERROR(CheckLabel("client name", name));
-  if (sessions_.all().size() >= options_.max_sessions) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "The daemon has its limit of %d clients.", options_.max_sessions));
-  }
-  return sessions_.Open(kind, std::string(name), remote);
-}
-
-SessionId Handlers::ForkSession(SessionId parent) {
-  constexpr std::string_view kSuffix = " (forked)";
-  const Session& from = *sessions_.Find(parent).value();
-  const SessionId id = sessions_.Open(
-      Session::Kind::kLocal,
-      absl::StrCat(from.name(), from.name().ends_with(kSuffix) ? "" : kSuffix));
-  sessions_.Find(id).value()->InheritHolds(from);
-  return id;
-}
-
-absl::Status Handlers::RenameSession(SessionId id, std::string_view name) {
-  TL_RETURN_IF_ERROR(CheckLabel("client name", name));
-  TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
-  session->set_name(std::string(name));
-  return absl::OkStatus();
-}
-
-void Handlers::EndSession(SessionId id) {
-  const absl::StatusOr<Session*> session = sessions_.Find(id);
-  if (!session.ok()) return;
-  (*session)->End();
-  proxies_->EndSession(id);
-  channels_->EndSession(id);
-  store_.EndScope(id);
-}
-
-void Handlers::CloseSession(SessionId id) {
-  channels_->CloseSession(id);
-  EndSession(id);
-  sessions_.Close(id);
-}
-
 absl::StatusOr<absl::Duration> Handlers::Admit(double timeout) const {
   TL_RETURN_IF_ERROR(running_);
   if (timeout > 0 && lookups_.waiting() + allocator_.waiting() >= kMaxWaiters) {
@@ -221,12 +172,6 @@ CallId Handlers::Allocate(SessionId id, const v1::AllocateRequest& request,
         done(std::move(response));
       },
       quotas_.AccountOf((*caller)->name()));
-}
-
-absl::StatusOr<BlockPtr> Handlers::FindBlock(SessionId id, uint64_t block_id) {
-  TL_ASSIGN_OR_RETURN(const Session* session, sessions_.Find(id));
-  if (BlockPtr block = session->Find(block_id)) return block;
-  return NotHeld(block_id);
 }
 
 absl::StatusOr<StoredTensor> Handlers::ReadTensor(SessionId id,
@@ -401,30 +346,6 @@ void Handlers::Restore(ValuePtr value) {
   if (value->linger_seconds == 0) return;
   Publish(std::move(value));
   store_.EndScope(scope);
-}
-
-absl::Status Handlers::Release(SessionId id,
-                               absl::Span<const uint64_t> block_ids) {
-  TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));
-  absl::Status status;
-  for (const uint64_t block_id : block_ids) {
-    if (!session->Release(block_id) && status.ok()) status = NotHeld(block_id);
-  }
-  return status;
-}
-
-bool Handlers::KeepsSegment(SessionId id, uint64_t segment_id) {
-  const absl::StatusOr<Session*> session = sessions_.Find(id);
-  return session.ok() && (*session)->Keeps(segment_id);
-}
-
-void Handlers::CloseSegments(SessionId id,
-                             absl::Span<const uint64_t> segment_ids) {
-  for (const uint64_t segment_id : segment_ids) {
-    if (const auto session = sessions_.Find(id); session.ok()) {
-      (*session)->StopKeeping(segment_id);
-    }
-  }
 }
 
 CallId Handlers::Delete(const v1::DeleteRequest& request,

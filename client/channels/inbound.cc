@@ -84,9 +84,7 @@ absl::Status Inbound::Refresh() {
 }
 
 bool Inbound::HasMessage(Source& source) {
-  if (source.HasMessage()) return true;
-  if (source.HasCursorMoved()) Wake(source.ring().bell);
-  return false;
+  return source.reader().HasMessage([&] { Wake(source.ring().bell); });
 }
 
 absl::StatusOr<const std::shared_ptr<Source>*> Inbound::ClaimAny(
@@ -101,8 +99,8 @@ absl::StatusOr<const std::shared_ptr<Source>*> Inbound::ClaimAny(
     for (size_t i = has_namesakes_ ? 0 : turn; i <= turn; ++i) {
       const std::shared_ptr<Source>& source = sources_[i];
       if (i != turn && source->sender() != sources_[turn]->sender()) continue;
-      const std::optional<Ticket> claimed = source->ClaimOne();
-      Wake(source->ring().bell);
+      const std::optional<Ticket> claimed =
+          source->reader().ClaimOne([&] { Wake(source->ring().bell); });
       if (!claimed.has_value()) continue;
       ticket = *claimed;
       return &source;
@@ -245,23 +243,23 @@ absl::StatusOr<Message> Inbound::Receive(const ReceiveOptions& options) {
 
 absl::StatusOr<std::vector<Message>> Inbound::ReceiveMany(
     size_t limit, const ReceiveOptions& options, absl::Duration linger) {
-  std::optional<Message> next;
-  TL_RETURN_IF_ERROR(TakeFirst(next, options.timeout));
+  std::optional<Message> first;
+  TL_RETURN_IF_ERROR(TakeFirst(first, options.timeout));
   std::vector<Message> messages;
-  messages.push_back(*std::move(next));
+  messages.push_back(*std::move(first));
+  const auto fill = [&]() -> absl::StatusOr<bool> {
+    while (messages.size() < limit) {
+      std::optional<Message> next;
+      absl::StatusOr<bool> taken = TryTake(next, /*acknowledge=*/false);
+      if (IsDataLoss(taken.status())) return taken;
+      // The next call will meet the end of the stream, or the error, again.
+      if (!taken.value_or(false)) return !taken.ok();
+      messages.push_back(*std::move(next));
+    }
+    return true;
+  };
   Deadline deadline(linger);
-  absl::Status status = Await(deadline, [&]() -> absl::StatusOr<bool> {
-                          while (messages.size() < limit) {
-                            // The next call will meet the end of the stream, or
-                            // the error, again.
-                            const absl::StatusOr<bool> taken =
-                                TryTake(next, /*acknowledge=*/false);
-                            if (IsDataLoss(taken.status())) return taken;
-                            if (!taken.value_or(false)) return !taken.ok();
-                            messages.push_back(*std::move(next));
-                          }
-                          return true;
-                        }).status();
+  absl::Status status = Await(deadline, fill).status();
   TL_RETURN_IF_ERROR(
       HandOver(absl::MakeSpan(messages), options.mode, std::move(status)));
   return messages;

@@ -13,26 +13,6 @@ Source::~Source() {
   if (generation_ != ForkGeneration()) std::ignore = replier_.release();
 }
 
-std::optional<Ticket> Source::FindOffer() {
-  const uint64_t offers = ring().lanes[place_.lane].offers;
-  if (offers == offers_) return std::nullopt;
-  std::optional<Ticket> offer = ring().FindOffer(ring().census, place_.lane);
-  if (!offer.has_value()) offers_ = offers;
-  return offer;
-}
-
-bool Source::HasMessage() {
-  return ring().HasNext(place_.lane) || FindOffer().has_value();
-}
-
-std::optional<Ticket> Source::ClaimOne() {
-  while (std::optional<Ticket> offer = FindOffer()) {
-    if (ring().Amend(place_.lane, *offer, place_.member, Claim::kAck))
-      return offer;
-  }
-  return ring().ClaimNext(place_.lane, place_.member);
-}
-
 absl::StatusOr<std::shared_ptr<Lease>> Source::OpenPart(
     const Manifest::Part& part, Device& as) {
   port_->Hold(part.slot);

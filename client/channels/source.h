@@ -7,6 +7,7 @@
 #include <string>
 
 #include "client/channels/outbound.h"
+#include "common/channels/lane_reader.h"
 
 namespace tensorlend::internal {
 
@@ -30,7 +31,8 @@ class Source final : public MessageSource {
   Source(Place place, std::shared_ptr<Port> port, std::string sender)
       : place_(std::move(place)),
         port_(std::move(port)),
-        sender_(std::move(sender)) {}
+        sender_(std::move(sender)),
+        reader_(ring(), ring().census, place_.lane, place_.member) {}
   Source(const Source&) = delete;
   Source& operator=(const Source&) = delete;
   ~Source() override;
@@ -38,10 +40,8 @@ class Source final : public MessageSource {
   Ring& ring() const { return port_->ring(); }
   uint64_t id() const { return port_->sender(); }
 
-  // The receiver calls these four under its lock.
-  bool HasMessage();
-  bool HasCursorMoved() { return ring().HasCursorMoved(place_.lane, cursor_); }
-  std::optional<Ticket> ClaimOne();
+  // The receiver uses these two under its lock.
+  LaneReader& reader() { return reader_; }
   // Makes views of a claimed message. Sets `reply_to` even if that fails.
   absl::Status Unpack(Ticket& ticket, Contents& out);
 
@@ -55,7 +55,6 @@ class Source final : public MessageSource {
                      const SendOptions& options) override;
 
  private:
-  std::optional<Ticket> FindOffer();
   absl::StatusOr<std::shared_ptr<Lease>> OpenPart(const Manifest::Part& part,
                                                   Device& as);
   // `lease` is that of the member's part, if it is open already.
@@ -72,9 +71,7 @@ class Source final : public MessageSource {
   const Place place_;
   const std::shared_ptr<Port> port_;
   const std::string sender_;
-  Seq cursor_ = 0;
-  // As of the last search that found none. The first look always searches.
-  std::optional<uint64_t> offers_;
+  LaneReader reader_;
 
   BriefMutex replier_mutex_;
   std::unique_ptr<Outbound> replier_;  // To the sender's inbox. Set once.

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "common/channels/lane_reader.h"
 #include "server/channels/channels.h"
 #include "server/channels/letter.h"
 
@@ -98,15 +99,14 @@ class ProxyReceiver : public Proxy {
 
  private:
   struct Source {
-    // As of the last search for an offer that found none.
-    std::optional<uint64_t> offers;
-    Seq cursor = 0;        // As of the last look that found no message.
+    LaneReader reader;
     uint64_t skipped = 0;  // Before messages that were put back.
   };
 
-  bool HasNext(const Endpoint& sender, uint32_t lane);
-  std::optional<Ticket> FindOffer(const Endpoint& sender, uint32_t lane);
-  std::optional<Ticket> ClaimFrom(const Endpoint& sender, const Endpoint& self);
+  Source& SourceOf(const Endpoint& sender, const Endpoint& self);
+  bool HasMessageFrom(const Endpoint& sender, const Endpoint& self);
+  std::optional<Claimed> ClaimFrom(const Endpoint& sender,
+                                   const Endpoint& self);
   // Calls `use` with the channel, this endpoint and the receipt's ring.
   void WithRing(
       const Receipt& receipt,

@@ -7,37 +7,33 @@
 
 namespace tensorlend::internal {
 
-bool ProxyReceiver::HasNext(const Endpoint& sender, uint32_t lane) {
-  const Ring& ring = sender.outlet->ring();
-  if (ring.HasNext(lane)) return true;
-  if (ring.HasCursorMoved(lane, sources_[sender.id].cursor)) sender.Ring();
-  return false;
-}
-
-std::optional<Ticket> ProxyReceiver::FindOffer(const Endpoint& sender,
-                                               uint32_t lane) {
-  const Ring& ring = sender.outlet->ring();
-  const uint64_t offers = ring.lanes[lane].offers;
-  Source& source = sources_[sender.id];
-  if (offers == source.offers) return std::nullopt;
-  std::optional<Ticket> offer = ring.FindOffer(sender.outlet->census(), lane);
-  if (!offer.has_value()) source.offers = offers;
-  return offer;
-}
-
-std::optional<Ticket> ProxyReceiver::ClaimFrom(const Endpoint& sender,
+ProxyReceiver::Source& ProxyReceiver::SourceOf(const Endpoint& sender,
                                                const Endpoint& self) {
-  Ring& ring = sender.outlet->ring();
-  // Each failure is another member's success, unless the ring is overwritten.
-  for (uint32_t tries = 0; tries < Ring::kMembers; ++tries) {
-    std::optional<Ticket> offer = FindOffer(sender, self.lane);
-    if (!offer.has_value()) break;
-    if (ring.Amend(self.lane, *offer, self.member, Claim::kAck)) return offer;
+  const Outlet& outlet = *sender.outlet;
+  return sources_
+      .try_emplace(sender.id, Source{{outlet.ring(), outlet.census(), self.lane,
+                                      self.member}})
+      .first->second;
+}
+
+bool ProxyReceiver::HasMessageFrom(const Endpoint& sender,
+                                   const Endpoint& self) {
+  return SourceOf(sender, self).reader.HasMessage([&] { sender.Ring(); });
+}
+
+std::optional<ProxyReceiver::Claimed> ProxyReceiver::ClaimFrom(
+    const Endpoint& sender, const Endpoint& self) {
+  Source& source = SourceOf(sender, self);
+  std::optional<Ticket> ticket = source.reader.ClaimOne([&] { sender.Ring(); });
+  if (!ticket.has_value()) return std::nullopt;
+  ticket->skipped += std::exchange(source.skipped, 0);
+  Letter letter;
+  letter.error.Update(ReadLetter(*sender.outlet, self.row(), *ticket, letter));
+  if (letter.is_request) {
+    sender.outlet->ring().Amend(self.lane, *ticket, self.member,
+                                Claim::kAck | Claim::kReply);
   }
-  if (!HasNext(sender, self.lane)) return std::nullopt;
-  std::optional<Ticket> next = ring.ClaimNext(self.lane, self.member);
-  sender.Ring();
-  return next;
+  return Claimed{{sender.id, *ticket}, sender.name, std::move(letter)};
 }
 
 absl::StatusOr<std::optional<ProxyReceiver::Claimed>>
@@ -54,30 +50,24 @@ ProxyReceiver::ClaimAny() {
   auto next = senders.upper_bound(last_source_);
   for (size_t tried = 0; tried < senders.size(); ++tried, ++next) {
     if (next == senders.end()) next = senders.begin();
-    const Endpoint& sender = next->second;
-    std::optional<Ticket> ticket = ClaimFrom(sender, self);
-    if (!ticket.has_value()) continue;
-    last_source_ = sender.id;
-    ticket->skipped += std::exchange(sources_[sender.id].skipped, 0);
-    Letter letter;
-    letter.error.Update(
-        ReadLetter(*sender.outlet, self.row(), *ticket, letter));
-    if (letter.is_request) {
-      sender.outlet->ring().Amend(self.lane, *ticket, self.member,
-                                  Claim::kAck | Claim::kReply);
+    if (!HasMessageFrom(next->second, self)) continue;
+    last_source_ = next->first;
+    // A restarted sender must not overtake what it sent before.
+    for (const auto& [id, sender] : senders) {
+      if (id > next->first || sender.name != next->second.name) continue;
+      if (std::optional<Claimed> claimed = ClaimFrom(sender, self))
+        return claimed;
     }
-    return Claimed{{sender.id, *ticket}, sender.name, std::move(letter)};
   }
   return std::nullopt;
 }
 
 absl::StatusOr<bool> ProxyReceiver::HasMessage() {
   TL_ASSIGN_OR_RETURN(const Channels::Found found, Find());
-  const uint32_t lane = found.endpoint.lane;
-  return std::ranges::any_of(
-      std::views::values(found.channel.senders()), [&](const Endpoint& sender) {
-        return HasNext(sender, lane) || FindOffer(sender, lane).has_value();
-      });
+  return std::ranges::any_of(std::views::values(found.channel.senders()),
+                             [&](const Endpoint& sender) {
+                               return HasMessageFrom(sender, found.endpoint);
+                             });
 }
 
 bool ProxyReceiver::Ended(uint32_t senders) const {
@@ -114,7 +104,8 @@ void ProxyReceiver::Discharge(const Receipt& receipt, uint32_t duties) {
 void ProxyReceiver::Return(const Receipt& receipt) {
   WithRing(receipt, [&](const Channels::Found& self, Ring& ring) {
     ring.Return(self.endpoint.lane, receipt.ticket);
-    sources_[receipt.sender].skipped += receipt.ticket.skipped;
+    SourceOf(self.channel.senders().at(receipt.sender), self.endpoint)
+        .skipped += receipt.ticket.skipped;
     self.channel.RingBoard();
   });
 }

@@ -48,6 +48,7 @@ def named(test):
         test_channels.test_recv_many_takes_what_is_there_or_lingers,
         test_channels.test_wait_names_the_receivers_that_are_ready,
         test_channels.test_no_sender_starves_another,
+        test_channels.test_a_restarted_sender_does_not_overtake_itself,
         test_channels.test_threads_share_a_sender_and_a_receiver,
         test_channels.test_deleting_a_group_frees_its_messages_and_its_sender,
         test_channels.test_deleting_a_channel_ends_its_waits_and_keeps_its_views,
