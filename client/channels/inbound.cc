@@ -76,6 +76,13 @@ absl::Status Inbound::Refresh() {
     sources_.push_back(
         std::make_shared<Source>(place_, *std::move(port), sender.name()));
   }
+  // Views must not keep a closed sender's place in the channel.
+  if (const auto lock = ForkLock();
+      std::ranges::any_of(sources_, [](const auto& source) {
+        return source->has_views() && source->ring().bell.evicted != 0;
+      })) {
+    Lease::ConvertAll(*connection_, id_);
+  }
   absl::flat_hash_set<std::string_view> names;
   for (const auto& source : sources_) names.insert(source->sender());
   has_namesakes_ = names.size() < sources_.size();
@@ -149,6 +156,12 @@ absl::StatusOr<bool> Inbound::TryTake(std::optional<Message>& out,
   Ring& ring = (*source)->ring();
   if (IsDataLoss(status)) {
     ring.Discharge(place_.lane, ticket, Claim::kAck);
+  } else if (IsFailedPrecondition(status) && !place_.grouped) {
+    // Nobody else can have it, and it would hold up those behind it for good.
+    ring.Discharge(place_.lane, ticket, Claim::kAck);
+    ++ring.lanes[place_.lane].dropped;
+    return WithContext(status,
+                       "A message that cannot be opened here was dropped");
   } else if (!status.ok()) {
     ring.Return(place_.lane, ticket);
     WakeReceivers(ring);

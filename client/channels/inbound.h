@@ -18,8 +18,8 @@ class Inbound final : public Attachment {
           const ReceiverOptions& options)
       : Attachment(link, connection, options.spin),
         senders_(options.senders),
-        place_{std::move(link), std::move(connection), 0, 0, options.auto_ack} {
-  }
+        place_{std::move(link),  std::move(connection), 0, 0,
+               options.auto_ack, !options.group.empty()} {}
 
   // Must succeed before any other call.
   absl::Status Open(const v1::AttachRequest& request);

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "client/publish.h"
 #include "client/recycler.h"
@@ -12,6 +13,23 @@
 #include "common/text.h"
 
 namespace tensorlend::internal {
+namespace {
+
+// How often a wait for memory looks at whether its sender is still open.
+constexpr absl::Duration kRestockSlice = absl::Milliseconds(250);
+
+// Whether `count` more messages would fit in every lane that blocks.
+bool HasRoomFor(const Ring& ring, Seq last, uint32_t count) {
+  for (uint32_t lane = 0, end = ring.census.lanes(); lane < end; ++lane) {
+    const Rule rule = ring.RuleOf(lane);
+    if (rule.open && !rule.lossy &&
+        last + count > ring.lanes[lane].cursor + rule.capacity)
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 absl::Status Outbound::Open(const v1::AttachRequest& request) {
   TL_RETURN_IF_ERROR(Attach(request).status());
@@ -24,16 +42,23 @@ absl::Status Outbound::Open(const v1::AttachRequest& request) {
 absl::StatusOr<Stock::Taken> Outbound::Restock(Device device, uint64_t size,
                                                Deadline& deadline) {
   TL_RETURN_IF_ERROR(CheckVisible(device));
-  v1::ClientFrame frame;
-  v1::StockRequest& request = *frame.mutable_stock();
-  request.set_sender(id_);
-  request.set_size(size);
-  WriteDevice(device, *request.mutable_device());
-  const absl::Duration timeout = deadline.remaining();
-  request.set_timeout(absl::ToDoubleSeconds(timeout));
-  const absl::StatusOr<Reply> reply =
-      AskForMemory(*link_, *connection_, frame, timeout,
-                   TimeToMove(static_cast<double>(size)));
+  absl::StatusOr<Reply> reply;
+  for (bool again = true; again;) {
+    const absl::Duration timeout =
+        std::min(deadline.remaining(), kRestockSlice);
+    const Instant end = Now() + timeout;
+    v1::ClientFrame frame;
+    v1::StockRequest& request = *frame.mutable_stock();
+    request.set_sender(id_);
+    request.set_size(size);
+    WriteDevice(device, *request.mutable_device());
+    request.set_timeout(absl::ToDoubleSeconds(timeout));
+    reply = AskForMemory(*link_, *connection_, frame, timeout,
+                         TimeToMove(static_cast<double>(size)));
+    // A refusal that comes early is for good.
+    again = IsResourceExhausted(reply.status()) && timeout == kRestockSlice &&
+            Now() >= end;
+  }
   const std::scoped_lock lock(mutex_);
   if (!reply.ok()) {
     TL_RETURN_IF_ERROR(Check());
@@ -90,6 +115,24 @@ absl::StatusOr<bool> Outbound::HasRoom() {
   return room;
 }
 
+absl::StatusOr<bool> Outbound::Admit() {
+  const std::scoped_lock lock(mutex_);
+  TL_ASSIGN_OR_RETURN(const bool room, HasRoom());
+  if (!room ||
+      (admitted_ > 0 && !HasRoomFor(ring(), writer_->last(), admitted_ + 1))) {
+    turned_away_ |= admitted_ > 0;
+    return false;
+  }
+  ++admitted_;
+  return true;
+}
+
+void Outbound::Dismiss() {
+  const std::scoped_lock lock(mutex_);
+  --admitted_;
+  if (std::exchange(turned_away_, false)) RingSelf();
+}
+
 absl::Status Outbound::NoRoom(const Deadline& deadline) const {
   return absl::DeadlineExceededError(absl::StrFormat(
       "The channel %s had no room within %s: a receiver or group is at its "
@@ -98,7 +141,7 @@ absl::Status Outbound::NoRoom(const Deadline& deadline) const {
 }
 
 absl::Status Outbound::Place(Items& items, const SendOptions& options,
-                             Deadline& deadline) {
+                             Deadline& deadline, Parcel& parcel) {
   bool costly = false;
   for (Item& item : items) {
     if (IsOwnBuffer(item.state->lease.get()) &&
@@ -113,12 +156,9 @@ absl::Status Outbound::Place(Items& items, const SendOptions& options,
         FindInPlace(*link_, *connection_, Lease::State::kImmutable, item));
   }
   if (costly) {
-    // So that a send that times out has copied nothing, and sealed nothing.
-    TL_ASSIGN_OR_RETURN(const bool room, Await(deadline, [this] {
-                          const std::scoped_lock lock(mutex_);
-                          return HasRoom();
-                        }));
-    if (!room) return NoRoom(deadline);
+    TL_ASSIGN_OR_RETURN(parcel.admitted,
+                        Await(deadline, [this] { return Admit(); }));
+    if (!parcel.admitted) return NoRoom(deadline);
   }
   return CopyIn(*link_, options.stream, absl::MakeSpan(items),
                 [&](absl::Span<Item* const> homeless) {
@@ -297,15 +337,20 @@ absl::Status Outbound::Send(const Value* value, const SendOptions& options,
     }
   }
   Parcel parcel;
-  TL_RETURN_IF_ERROR(Place(items, options, deadline));
+  absl::Cleanup dismiss = [&] {
+    if (parcel.admitted) Dismiss();
+  };
+  TL_RETURN_IF_ERROR(Place(items, options, deadline, parcel));
   TL_RETURN_IF_ERROR(Gather(items, manifest, parcel));
   TL_RETURN_IF_ERROR(Seal(manifest, parcel, deadline));
   const absl::StatusOr<bool> published = Await(deadline, [&] {
     return Publish(parcel.parts, parcel.description, enclosures);
   });
+  std::move(dismiss).Invoke();
   if (published.value_or(false)) return absl::OkStatus();
-  if (published.status() == absl::AbortedError(""))
+  if (published.status() == absl::AbortedError("")) {
     return Send(value, options, deadline, enclosures);
+  }
   return published.ok() ? NoRoom(deadline) : published.status();
 }
 

@@ -44,6 +44,7 @@ class Outbound : public Attachment {
     // Holds in this ring, on each part. The first is the lead.
     absl::InlinedVector<std::shared_ptr<Lease>, 1> parts;
     ManifestBytes description;
+    bool admitted = false;
   };
   using Items = absl::InlinedVector<Item, 1>;
 
@@ -56,11 +57,16 @@ class Outbound : public Attachment {
   absl::StatusOr<Stock::Taken> Restock(Device device, uint64_t size,
                                        Deadline& deadline);
   absl::StatusOr<bool> HasRoom();
+  // A send copies or pins nothing until there is room for it, counting the
+  // others that are under way. Otherwise a burst would fill the memory with
+  // messages that cannot go, and leave none for replies.
+  absl::StatusOr<bool> Admit();
+  void Dismiss();
   absl::Status NoRoom(const Deadline& deadline) const;
 
   // The steps of a send.
   absl::Status Place(Items& items, const SendOptions& options,
-                     Deadline& deadline);
+                     Deadline& deadline, Parcel& parcel);
   absl::Status House(absl::Span<Item* const> homeless, Deadline& deadline);
   absl::Status Gather(const Items& items, Manifest& manifest, Parcel& parcel);
   absl::Status PinForeign(Parcel& parcel);
@@ -78,6 +84,8 @@ class Outbound : public Attachment {
   std::shared_ptr<Port> port_;
   std::optional<RingWriter> writer_;
   std::optional<Stock> stock_;
+  uint32_t admitted_ = 0;
+  bool turned_away_ = false;
 };
 
 }  // namespace tensorlend::internal

@@ -8,10 +8,10 @@
 
 namespace tensorlend::internal {
 
-absl::Status Requester::Admit() {
+absl::Status Requester::Enlist() {
   const std::scoped_lock lock(requests_mutex_);
   TL_RETURN_IF_ERROR(Check());
-  if (admitted_ == kMaxCapacity) {
+  if (enlisted_ == kMaxCapacity) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "The sender has its limit of %d requests in progress.", kMaxCapacity));
   }
@@ -29,7 +29,7 @@ absl::Status Requester::Admit() {
     TL_RETURN_IF_ERROR(fresh->Open(request));
     inbox_ = std::move(fresh);
   }
-  ++admitted_;
+  ++enlisted_;
   return absl::OkStatus();
 }
 
@@ -81,7 +81,7 @@ absl::Status Requester::AwaitReply(Pending& pending, Deadline& deadline) {
 
 absl::StatusOr<Value> Requester::Request(const Value& value,
                                          const SendOptions& options) {
-  TL_RETURN_IF_ERROR(Admit());
+  TL_RETURN_IF_ERROR(Enlist());
   Pending pending;
   const auto enrol = [&](RingEntry message) {
     const std::scoped_lock lock(requests_mutex_);
@@ -95,13 +95,12 @@ absl::StatusOr<Value> Requester::Request(const Value& value,
   if (status.ok()) status = AwaitReply(pending, deadline);
 
   const std::scoped_lock lock(requests_mutex_);
-  --admitted_;
+  --enlisted_;
   if (!pending.message.has_value()) return status;
   pending_.erase(pending.message->seq);
-  if (!status.ok()) {
-    ring().descriptions[pending.message->slot].abandoned = pending.message->seq;
-    return status;
-  }
+  // Even after a reply, as other receivers may be about to send theirs.
+  ring().descriptions[pending.message->slot].abandoned = pending.message->seq;
+  TL_RETURN_IF_ERROR(status);
   TL_RETURN_IF_ERROR(pending.reply->error);
   return *std::move(pending.reply->value);
 }

@@ -28,7 +28,7 @@ class Requester final : public Outbound {
     std::optional<Source::Contents> reply;
   };
 
-  absl::Status Admit();
+  absl::Status Enlist();
   // Returns whether `own` has its reply.
   absl::StatusOr<bool> Sort(Pending& own);
   absl::Status AwaitReply(Pending& pending, Deadline& deadline);
@@ -36,7 +36,7 @@ class Requester final : public Outbound {
   BriefMutex requests_mutex_;  // After the sender's lock, before the inbox's.
   std::unique_ptr<Inbound> inbox_;  // Set once.
   absl::flat_hash_map<Seq, Pending*> pending_;
-  uint32_t admitted_ = 0;
+  uint32_t enlisted_ = 0;
 };
 
 }  // namespace tensorlend::internal

@@ -20,6 +20,7 @@ class Source final : public MessageSource {
     uint32_t lane = 0;
     uint32_t member = 0;
     bool auto_ack = true;
+    bool grouped = false;
   };
   // What a claimed message turned out to hold.
   struct Contents {
@@ -39,6 +40,8 @@ class Source final : public MessageSource {
 
   Ring& ring() const { return port_->ring(); }
   uint64_t id() const { return port_->sender(); }
+  // Needs ForkLock().
+  bool has_views() const { return port_->views > 0; }
 
   // The receiver uses these two under its lock.
   LaneReader& reader() { return reader_; }
@@ -48,7 +51,8 @@ class Source final : public MessageSource {
   const std::string& sender() const override { return sender_; }
   void Ack(const Receipt& receipt) override { Discharge(receipt, Claim::kAck); }
   void Decline(const Receipt& request) override {
-    Discharge(request, Claim::kReply);
+    // Only a group can offer it again.
+    Discharge(request, Claim::kReply | (place_.grouped ? 0 : Claim::kAck));
   }
   absl::Status Reply(const Receipt& request, const Value* value,
                      const absl::Status& error,

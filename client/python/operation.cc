@@ -171,15 +171,35 @@ class Operation final : public Suspender {
   bool cancelled_ = false;
 };
 
-thread_local const std::shared_ptr<Reactor>* deferring = nullptr;
+struct Deferral {
+  const std::shared_ptr<Reactor>* reactor = nullptr;
+  nb::handle frame;  // Of the function that asked for it.
+};
+thread_local Deferral deferring;
+
+nb::handle CurrentFrame() {
+  return reinterpret_cast<PyObject*>(PyEval_GetFrame());
+}
 
 }  // namespace
 
-bool IsDeferring() { return deferring != nullptr; }
+bool IsDeferring() {
+  if (deferring.reactor == nullptr) return false;
+  // A finaliser or a signal handler may make a call of its own on the way.
+  for (nb::object frame = nb::borrow(CurrentFrame());
+       !frame.is(deferring.frame); frame = frame.attr("f_back")) {
+    const nb::object globals = frame.attr("f_globals");
+    const nb::handle package =
+        PyDict_GetItemString(globals.ptr(), "__package__");
+    if (!package.is_valid() || !package.equal(nb::str("tensorlend")))
+      return false;
+  }
+  return true;
+}
 
 nb::object Defer(absl::AnyInvocable<void()> body,
                  absl::AnyInvocable<nb::object()> finish) {
-  return nb::cast(new Operation(*std::exchange(deferring, nullptr),
+  return nb::cast(new Operation(*std::exchange(deferring, {}).reactor,
                                 std::move(body), std::move(finish)),
                   nb::rv_policy::take_ownership);
 }
@@ -196,8 +216,10 @@ void BindOperations(nb::module_& module) {
       .def("fileno", &Reactor::fileno)
       .def("poll", &Reactor::Poll)
       .def("defer", [](const std::shared_ptr<Reactor>& self, nb::handle call) {
-        deferring = &self;
-        const absl::Cleanup reset = [] { deferring = nullptr; };
+        const absl::Cleanup reset =
+            [outer = std::exchange(deferring, {&self, CurrentFrame()})] {
+              deferring = outer;
+            };
         return call();
       });
 }

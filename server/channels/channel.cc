@@ -1,5 +1,6 @@
 #include "server/channels/channel.h"
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
@@ -46,9 +47,14 @@ void Assign(Bell& bell, Endpoint& endpoint) {
 
 }  // namespace
 
+int Unblocked(const UniqueFd& eventfd) {
+  fcntl(eventfd.get(), F_SETFL, O_NONBLOCK);
+  return eventfd.get();
+}
+
 void Endpoint::Ring() const {
   bell->Ring([this] {
-    return !eventfd.valid() || eventfd_write(eventfd.get(), 1) == 0;
+    return !eventfd.valid() || eventfd_write(Unblocked(eventfd), 1) == 0;
   });
 }
 
@@ -177,7 +183,14 @@ void Channel::Close(Endpoint& endpoint, bool finish) {
   if (was == Phase::kClosed) return;
   if (endpoint.is_sender()) {
     endpoint.outlet->Seal();
-    if (finish && was == Phase::kOpen) ++finished_;
+    endpoint.bell->evicted = 1;
+    // With no backlog, the end of a stream is discarded like the rest of it.
+    const bool heard =
+        endpoint.backlog > 0 ||
+        std::ranges::any_of(values(groups_), [](const Group& group) {
+          return group.kind == Group::kNamed || group.kind == Group::kUnnamed;
+        });
+    if (finish && heard && was == Phase::kOpen) ++finished_;
     return Announce();
   }
   Group& group = groups_.at(endpoint.lane);

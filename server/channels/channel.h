@@ -18,6 +18,10 @@ namespace tensorlend::internal {
 
 using EndpointId = uint64_t;
 
+// Returns the descriptor of a bell, for the daemon to read or write. Clients
+// share its flags, and one may have made it blocking.
+int Unblocked(const UniqueFd& eventfd);
+
 // A sender or a receiver. It is remembered for as long as it has holds or, for
 // a sender, messages.
 struct Endpoint {

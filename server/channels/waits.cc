@@ -51,7 +51,7 @@ void Waits::Arm(EndpointId endpoint) {
 void Waits::OnRing(EndpointId endpoint) {
   const Watch& watch = watches_.at(endpoint);
   eventfd_t rings = 0;
-  eventfd_read(watch.eventfd.get(), &rings);
+  eventfd_read(Unblocked(watch.eventfd), &rings);
   if (watch.calls.empty()) return;
   Arm(endpoint);
   for (const CallId id : std::set(watch.calls)) Run(id, absl::OkStatus());

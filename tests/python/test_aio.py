@@ -274,3 +274,35 @@ def test_a_client_serves_several_loops_a_fork_and_an_untidy_exit(daemon):
         say(*loop.run_until_complete(c.list()))
     """
     assert run(code).stdout == "a b\n"
+
+
+def test_a_burst_of_requests_leaves_memory_for_replies():
+    async def main():
+        async with tl.aio.connect() as c, c.sender("c") as tx, c.receiver("c", capacity=2) as rx:
+            array = np.zeros(MIB, np.uint8)
+
+            async def ask():
+                return (await tx.request(array)).nbytes
+
+            asking = asyncio.gather(*(ask() for _ in range(100)))
+            for _ in range(100):
+                await (await rx.recv()).reply(array)
+            assert await asking == [MIB] * 100
+            before = c.copied_bytes
+            sends = [tx.send(array, timeout=0.3) for _ in range(20)]
+            sent = (await asyncio.gather(*sends, return_exceptions=True)).count(None)
+            assert c.copied_bytes - before == sent * MIB == 2 * MIB
+
+    with tl.serve(memory_limit="32MiB"):
+        asyncio.run(main())
+
+
+@with_client
+async def test_a_blocking_call_in_the_middle_of_an_awaited_one_is_its_own(c):
+    class Lazy:
+        def tolist(self):  # As a finaliser or a signal handler might.
+            return c.blocking.list()
+
+    await c.put(number(1), "a")
+    await c.put(number(1), "b", meta={"names": Lazy()})
+    assert (await c.get("b")).meta == {"names": ["a"]}

@@ -317,3 +317,40 @@ def test_stock_counts_against_its_clients_quota(monkeypatch):
             tx.empty(2 * MIB, "uint8", timeout=0)
         del held
         assert client.empty(3 * MIB, "uint8").nbytes == 3 * MIB
+
+
+@pytest.mark.parametrize("error", [ConnectionError, KeyError])
+def test_closing_or_deleting_ends_a_wait_for_memory(error):
+    with tl.serve(memory_limit="10MiB"), tl.connect() as client:
+        tx, held = client.sender("c"), client.empty(8 * MIB, "uint8")
+        end = tx.close if error is ConnectionError else lambda: client.delete_channel("c")
+        threading.Timer(0.05, end).start()
+        with pytest.raises(error):
+            tx.empty(held.nbytes, "uint8", timeout=None)
+
+
+def test_views_do_not_keep_the_places_of_closed_senders(client):
+    rx, views = client.receiver("c"), []
+    for i in range(1100):
+        with client.sender("c") as tx:
+            tx.send(number(i))
+        views.append(rx.recv().numpy())
+    assert np.concatenate(views).tolist() == list(range(1100))
+
+
+def test_a_client_cannot_block_the_daemon_through_its_bell(client):
+    code = """
+        def eventfds():
+            links = {f.name: os.readlink(f.path) for f in os.scandir("/proc/self/fd")}
+            return {int(fd) for fd, link in links.items() if "eventfd" in link}
+        rx = tl.connect().receiver("c")
+        before = eventfds()
+        tl.wait([rx, rx], 0.01)
+        (bell,) = eventfds() - before
+        os.write(bell, (2**64 - 2).to_bytes(8, sys.byteorder))
+        os.set_blocking(bell, True)
+        say("filled"), input()
+    """
+    with Peer(code) as peer:
+        assert peer.hear() == "filled"
+        assert client.sender("c").channel in client.stats()["channels"]

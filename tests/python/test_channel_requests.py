@@ -93,7 +93,7 @@ def test_a_request_survives_the_death_of_the_member_that_had_it(client):
     "code",
     [
         "message = rx.recv(); os.kill(os.getpid(), 9)",
-        "rx.recv(); rx.recv()",
+        "rx.recv(); input()",
         "message = rx.recv(); rx.close(); input()",
     ],
 )

@@ -254,6 +254,12 @@ def test_a_late_receiver_gets_a_finished_stream_and_the_name_is_then_free(client
         client.receiver("c").recv(0)
 
 
+def test_a_discarded_stream_leaves_no_end_behind(client):
+    client.sender("c", backlog=0).finish()
+    with pytest.raises(TimeoutError):
+        client.receiver("c").recv(0)
+
+
 def test_recv_many_takes_what_is_there_or_lingers(client):
     tx, rx = client.sender("c"), client.receiver("c")
     with pytest.raises(TimeoutError):

@@ -55,14 +55,14 @@ class Received:
         self,
         value: object,
         meta: Mapping[str, Any] | None = None,
-        timeout: float | None = None,
+        timeout: float | None = 10,
         *,
         stream: object = None,
     ) -> Any:
         """Answers a request, once, with a value as send takes it or an exception to raise there.
 
         Await it if the message came from tensorlend.aio. A reply that nobody waits for any more
-        is discarded.
+        is discarded. `timeout` is for memory, which waiting requests may have filled.
         """
         envelope = self._opened()
 

@@ -59,6 +59,20 @@ def test_a_block_is_not_reused_while_a_receivers_work_is_queued(cuda, client):
     wait_for_stats(client, leases=0, used_bytes=0)
 
 
+def test_a_lone_receiver_that_cannot_see_the_gpu_is_told_and_goes_on(client):
+    code = """
+        rx = tl.connect().receiver("c")
+        try:
+            rx.recv(30)
+        except ValueError as error:
+            say("was dropped" in str(error), rx.recv(30).seq)
+        """
+    tx = client.sender("c")
+    tx.send(client.empty(COUNT, device="cuda:0"))
+    tx.send(np.ones(1))
+    assert run(code, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}).stdout == "True 1\n"
+
+
 def test_a_member_that_cannot_see_the_gpu_loses_nothing(client):
     code = """
         rx = tl.connect().receiver("c", group="g")
