@@ -26,7 +26,7 @@ absl::StatusOr<v1::AttachResponse> Attachment::Attach(
   v1::ClientFrame frame;
   *frame.mutable_attach() = request;
   TL_ASSIGN_OR_RETURN(Reply reply, CallBriefly(*connection_, frame));
-  const v1::AttachResponse response = reply.frame.attach();
+  v1::AttachResponse response = reply.frame.attach();
   id_ = response.endpoint();
   TL_ASSIGN_OR_RETURN(board_memory_,
                       MapControl(std::move(reply), sizeof(Board)));

@@ -93,8 +93,7 @@ class Local : public Interface {
     const absl::Cleanup unlock = [this] { attaching_in_ = -1; };
     std::shared_ptr<End> end = Peek();
     if (end != nullptr && end->attached()) return end;
-    const auto fresh =
-        std::make_shared<End>(link_, std::move(connection), options_);
+    auto fresh = std::make_shared<End>(link_, std::move(connection), options_);
     TL_RETURN_IF_ERROR(fresh->Open(request_));
     {
       const auto lock = ForkLock();

@@ -22,7 +22,9 @@ class Partner {
 
   // `prepare` runs in the new process, and returns what answers one trip.
   explicit Partner(const std::function<Step()>& prepare) {
-    if (pipe(orders_) != 0 || (pid_ = fork()) < 0) std::abort();
+    if (pipe(orders_) != 0) std::abort();
+    pid_ = fork();
+    if (pid_ < 0) std::abort();
     if (pid_ > 0) return;
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     const Step answer = prepare();

@@ -154,9 +154,10 @@ def test_bad_input_names_its_cause(stub, session, client):
 
 @pytest.mark.parametrize("field", ["slot", "id", "size", "meta"])
 def test_an_overwritten_description_is_refused(stub, session, client, field):
+    earlier = set(Path("/proc/self/maps").read_text().splitlines())
     rx, tx = receiver(stub, session), client.sender("c")
     tx.send(np.ones(8, np.uint8), {"find": field})
-    maps = Path("/proc/self/maps").read_text().splitlines()
+    maps = set(Path("/proc/self/maps").read_text().splitlines()) - earlier
     spans = [[int(n, 16) for n in line.split()[0].split("-")] for line in maps if "memfd:" in line]
     places, marker = [], b'{"find": ?"%s"}' % field.encode()
     for start, end in spans:
