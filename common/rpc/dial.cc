@@ -14,6 +14,8 @@ std::shared_ptr<grpc::Channel> Dial(const DialPlan& plan, int window_bytes) {
   // Or it would share another channel's connection, and its backing off.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // A second kind of proxy, which the environment can also turn on.
+  arguments.SetString(GRPC_ARG_ADDRESS_HTTP_PROXY_ENABLED_ADDRESSES, "");
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   for (const auto& [name, value] : kKeepaliveArguments) {

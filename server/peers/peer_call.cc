@@ -153,12 +153,14 @@ class Call final
   }
 
   void Cancel() override {
+    if (reading()) Disconnect();
     done_ = nullptr;
     context_.TryCancel();
     Release();
   }
 
   bool finished() const { return finished_; }
+  bool reading() const { return done_ != nullptr; }
 
  private:
   void Await(Completion done) {
@@ -267,7 +269,8 @@ class Links final : public PeerLinks {
  public:
   Links(EventLoop& loop, Planner planner, absl::Duration stall_limit)
       : planner_(std::move(planner)),
-        shared_{.loop = loop, .stall_limit = stall_limit} {}
+        shared_{.loop = loop, .stall_limit = stall_limit},
+        turns_(loop) {}
 
   ~Links() override {
     AwaitIdle(absl::Seconds(1));
@@ -279,7 +282,10 @@ class Links final : public PeerLinks {
                                                   std::string_view method,
                                                   const std::string& request,
                                                   bool more) override {
-    if (shared_.calls.size() >= kMaxCalls) {
+    // Not the takes that only wait to be confirmed, which have no buffers.
+    const auto reading = [](const auto& call) { return call.first->reading(); };
+    if (std::cmp_greater_equal(std::ranges::count_if(shared_.calls, reading),
+                               kMaxCalls)) {
       return absl::ResourceExhaustedError(absl::StrFormat(
           "This daemon has its limit of %d calls to peers.", kMaxCalls));
     }
@@ -301,6 +307,8 @@ class Links final : public PeerLinks {
   }
 
   uint64_t received_bytes() const override { return shared_.received_bytes; }
+  Turns& turns() override { return turns_; }
+  Returns& returns() override { return returns_; }
 
  private:
   absl::StatusOr<std::shared_ptr<Link>> LinkTo(const HostPort& peer) {
@@ -331,6 +339,8 @@ class Links final : public PeerLinks {
 
   Planner planner_;
   Shared shared_;
+  Turns turns_;
+  Returns returns_;
 };
 
 }  // namespace

@@ -10,6 +10,8 @@
 #include "common/rpc/dial_plan.h"
 #include "server/event_loop.h"
 #include "server/payload.h"
+#include "server/peers/returns.h"
+#include "server/peers/turns.h"
 #include "server/pool.h"
 
 namespace tensorlend::internal {
@@ -31,7 +33,8 @@ class PeerCall {
   // One of these two must come last. Finish needs the reads to have succeeded;
   // it sends `last_message`, if there is one, and lets the call end by itself.
   virtual void Finish(std::string last_message = "") = 0;
-  // Drops the callback of a read that is under way.
+  // Drops the callback of a read that is under way. The link may be why that
+  // read was slow, so the next call then dials afresh.
   virtual void Cancel() = 0;
 };
 
@@ -57,6 +60,9 @@ class PeerLinks {
 
   // What ReadInto has written so far, over all calls.
   virtual uint64_t received_bytes() const = 0;
+
+  virtual Turns& turns() = 0;
+  virtual Returns& returns() = 0;
 };
 
 }  // namespace tensorlend::internal

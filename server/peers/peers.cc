@@ -102,9 +102,6 @@ absl::StatusOr<std::shared_ptr<Pull>> Peers::StartPull(const Ref& ref,
   static_assert(int{v1::DownloadRequest::kGetFieldNumber} ==
                 int{v1::TakeRequest::kGetFieldNumber});
   request.mutable_get()->set_key(WithoutOwner(ref));
-  TL_ASSIGN_OR_RETURN(std::shared_ptr<PeerCall> call,
-                      links_->Start(*ref.owner, take ? "Take" : "Download",
-                                    request.SerializeAsString(), take));
   const std::string text = FormatRef(ref);
   const uint64_t serial = host_.next_serial();
   const auto on_end = [this, text, serial, take](
@@ -118,9 +115,9 @@ absl::StatusOr<std::shared_ptr<Pull>> Peers::StartPull(const Ref& ref,
     if (value.ok()) replicas_.Add(*value, std::move(payer));
   };
   auto pull = std::make_shared<Pull>(
-      loop_, allocator_, std::move(call),
-      Pull::Plan{text, serial, Context(take ? "take" : "pull", ref), take,
-                 on_end});
+      loop_, allocator_, *links_,
+      Pull::Plan{*ref.owner, request.SerializeAsString(), text, serial,
+                 Context(take ? "take" : "pull", ref), take, on_end});
   if (!take) pulls_[text] = {serial, pull};
   return pull;
 }
@@ -171,6 +168,7 @@ CallId Peers::Delete(const Ref& ref, Done<v1::DeleteResponse> done) {
 void Peers::Forget(const std::string& ref) {
   replicas_.Drop(ref);
   pulls_.erase(ref);
+  links_->returns().Forget(ref);
 }
 
 void Peers::Cancel(CallId call, const absl::Status& status) {

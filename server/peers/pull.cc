@@ -11,6 +11,8 @@
 namespace tensorlend::internal {
 namespace {
 
+constexpr absl::Duration kRetryPause = absl::Milliseconds(10);
+
 // A peer is trusted no more than a client that puts the value.
 absl::Status CheckAsPut(const v1::Value& value) {
   v1::PutRequest put;
@@ -48,22 +50,14 @@ std::string Confirmation() {
 
 }  // namespace
 
-Pull::Pull(EventLoop& loop, Allocator& allocator,
-           std::shared_ptr<PeerCall> call, Plan plan)
+Pull::Pull(EventLoop& loop, Allocator& allocator, PeerLinks& links, Plan plan)
     : loop_(loop),
       allocator_(allocator),
-      call_(std::move(call)),
+      links_(links),
       plan_(std::move(plan)) {}
 
 void Pull::Join(CallId id, PullReader reader) {
-  if (waiters_.empty() && value_ == nullptr) {
-    call_->Read([self = shared_from_this()](
-                    const absl::StatusOr<std::string>& message) {
-      const absl::Status status =
-          message.ok() ? self->Describe(*message) : message.status();
-      status.ok() ? self->Reserve() : self->End(status);
-    });
-  }
+  if (waiters_.empty()) AwaitTurn();
   Waiter& waiter = waiters_[id] = {std::move(reader)};
   waiter.timer = loop_.At(Now() + waiter.timeout, [this, id] {
     const Waiter& late = waiters_.at(id);
@@ -88,6 +82,55 @@ void Pull::Leave(CallId id, const absl::Status& status) {
     Reserve();
   }
   node.mapped().done(status);
+}
+
+void Pull::AwaitTurn() {
+  links_.turns().Join(plan_.owner.ToString(), plan_.serial,
+                      [self = shared_from_this()](const absl::Status& turn) {
+                        const absl::Status status =
+                            turn.ok() ? self->Ask() : turn;
+                        if (!status.ok()) self->End(status);
+                      });
+}
+
+absl::Status Pull::Ask() {
+  TL_ASSIGN_OR_RETURN(
+      call_, links_.Start(plan_.owner, plan_.take ? "Take" : "Download",
+                          plan_.request, plan_.take));
+  call_->Read([self = shared_from_this(),
+               returning = links_.returns().Expected(plan_.ref)](
+                  const absl::StatusOr<std::string>& message) {
+    if (returning && IsNotFound(message.status())) {
+      self->HangUp(message.status());
+      self->retry_ =
+          self->loop_.At(Now() + kRetryPause, [self] { self->AwaitTurn(); });
+      return;
+    }
+    const absl::Status status =
+        message.ok() ? self->Hear(*message) : message.status();
+    if (!status.ok()) self->End(status);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Pull::Hear(const std::string& first_message) {
+  if (value_ == nullptr) {
+    TL_RETURN_IF_ERROR(Describe(first_message));
+    description_ = first_message;
+    Reserve();
+  } else if (first_message == description_) {
+    Receive();
+  } else {
+    return absl::UnavailableError("It described the value in two ways.");
+  }
+  return absl::OkStatus();
+}
+
+void Pull::HangUp(const absl::Status& why) {
+  links_.turns().Leave(plan_.owner.ToString(), plan_.serial, why);
+  if (call_ == nullptr) return;
+  std::exchange(call_, nullptr)->Cancel();
+  if (plan_.take && !IsNotFound(why)) links_.returns().Expect(plan_.ref);
 }
 
 absl::Status Pull::Describe(const std::string& first_message) {
@@ -119,6 +162,7 @@ void Pull::Reserve() {
   const auto untried = std::ranges::find_if(
       waiters_, [](const auto& entry) { return entry.second.shortage.ok(); });
   short_of_room_ = untried == waiters_.end();
+  if (short_of_room_) HangUp(absl::OkStatus());
   payer_ = (short_of_room_ ? waiters_.begin() : untried)->second.account;
   std::vector<Spec> specs;
   for (const StoredTensor& tensor : value_->tensors)
@@ -153,50 +197,61 @@ void Pull::Refuse(const AccountPtr& account, const absl::Status& status) {
 }
 
 absl::Status Pull::Fill(const Blocks& blocks) {
-  Payload payload;
   for (size_t i = 0; i < blocks.size(); ++i) {
     StoredTensor& tensor = value_->tensors[i];
     tensor.block = blocks[i];
     TL_ASSIGN_OR_RETURN(tensor.ort, MakeOrtValue(tensor.view()));
     if (tensor.block == nullptr) continue;
     tensor.block->set_state(Block::State::kImmutable);
+  }
+  call_ == nullptr ? AwaitTurn() : Receive();
+  return absl::OkStatus();
+}
+
+void Pull::Receive() {
+  Payload payload;
+  Blocks blocks;
+  for (const StoredTensor& tensor : value_->tensors) {
+    if (tensor.block == nullptr) continue;
+    blocks.push_back(tensor.block);
     payload.Add(tensor.spec.device, tensor.block->data(), tensor.spec.nbytes);
   }
-  if (payload.remaining() == 0) {
-    End(absl::OkStatus());
-  } else {
-    call_->ReadInto(std::move(payload), blocks,
-                    [self = shared_from_this()](const absl::Status& status) {
-                      self->End(status);
-                    });
-  }
-  return absl::OkStatus();
+  if (payload.remaining() == 0) return End(absl::OkStatus());
+  call_->ReadInto(std::move(payload), blocks,
+                  [self = shared_from_this()](const absl::Status& status) {
+                    self->End(status);
+                  });
 }
 
 void Pull::End(const absl::Status& status) {
   if (std::exchange(ended_, true)) return;
   short_of_room_ = false;
+  loop_.Cancel(retry_);
   allocator_.Cancel(allocation_, absl::CancelledError());
   absl::StatusOr<ValuePtr> result = absl::CancelledError();
   Blocks pinned;  // One reader's next call must not evict it before the rest.
   if (status.ok()) {
     value_->foreign = std::make_unique<Provenance>(plan_.ref, value_->nbytes());
     if (plan_.take) {
-      value_->foreign->settle_take = [call = call_](bool keep) {
-        keep ? call->Finish(Confirmation()) : call->Cancel();
+      value_->foreign->settle_take = [call = call_, &links = links_,
+                                      ref = plan_.ref](bool keep) {
+        if (keep) return call->Finish(Confirmation());
+        call->Cancel();
+        links.returns().Expect(ref);
       };
     } else {
       call_->Finish();
     }
+    call_.reset();
     for (const StoredTensor& tensor : value_->tensors) {
       pinned.push_back(tensor.block);
     }
     result = std::move(value_);
   } else {
-    call_->Cancel();
     value_.reset();
     result = WithContext(status, plan_.context);
   }
+  HangUp(status);
   plan_.on_end(result, payer_);
   while (!waiters_.empty()) {
     Waiter waiter = std::move(waiters_.extract(waiters_.begin()).mapped());

@@ -23,9 +23,14 @@ struct PullReader {
 
 // One transfer of a value into pooled blocks, for any number of readers. It
 // goes on for as long as one of them waits. Used on the event loop.
+//
+// While it waits for room it has neither a call nor a turn, so it holds up no
+// other pull, and nothing of gRPC's. It calls again once it has the blocks.
 class Pull : public std::enable_shared_from_this<Pull> {
  public:
   struct Plan {
+    HostPort owner;
+    std::string request;  // The call's first message.
     std::string ref;
     uint64_t serial = 0;  // The copy's, here.
     std::string context;  // For errors.
@@ -36,9 +41,7 @@ class Pull : public std::enable_shared_from_this<Pull> {
     std::function<void(const absl::StatusOr<ValuePtr>&, AccountPtr)> on_end;
   };
 
-  // `call` is a Download or a Take that nothing has been read from.
-  Pull(EventLoop& loop, Allocator& allocator, std::shared_ptr<PeerCall> call,
-       Plan plan);
+  Pull(EventLoop& loop, Allocator& allocator, PeerLinks& links, Plan plan);
 
   // The first reader starts the transfer. The pull must not have ended.
   void Join(CallId id, PullReader reader);
@@ -51,17 +54,26 @@ class Pull : public std::enable_shared_from_this<Pull> {
     absl::Status shortage;  // Why there was no room, on its account.
   };
 
+  void AwaitTurn();
+  absl::Status Ask();
+  absl::Status Hear(const std::string& first_message);
+  // Gives up the turn, and the call if there is one.
+  void HangUp(const absl::Status& why);
   absl::Status Describe(const std::string& first_message);
   // Asks for room on each reader's account in turn, and then waits for some.
   void Reserve();
   void Refuse(const AccountPtr& account, const absl::Status& status);
   absl::Status Fill(const Blocks& blocks);
+  void Receive();
   void End(const absl::Status& status);
 
   EventLoop& loop_;
   Allocator& allocator_;
-  std::shared_ptr<PeerCall> call_;
+  PeerLinks& links_;
   Plan plan_;
+  std::shared_ptr<PeerCall> call_;
+  EventLoop::TimerId retry_;
+  std::string description_;
   std::map<CallId, Waiter> waiters_;  // Oldest first.
   std::shared_ptr<StoredValue> value_;
   AccountPtr payer_;

@@ -302,6 +302,91 @@ def test_the_owner_sends_little_ahead_of_a_pull_that_waits_for_room(owner, node,
     del room
 
 
+def test_a_call_that_waits_for_room_gets_that_of_a_pull_under_way(owner, node, link, pool):
+    far = node("64MiB")
+    ref = owner.put(noise(40 * MIB))
+    link.allow(2 * MIB)
+    read = pool.submit(lambda: far.get(ref).nbytes)
+    wait_until(lambda: far.stats()["pulled_bytes"] > 0)
+    room = pool.submit(far.empty, 40 * MIB, "uint8", timeout=None)
+    wait_for_stats(far, waiters=2)
+    link.allow()
+    assert read.result() == room.result(timeout=30).nbytes
+
+
+def test_many_pulls_take_turns(owner, far):
+    refs = [owner.put(np.array(n)) for n in range(400)]
+
+    async def read_all():
+        async with await tl.aio.connect(far.address) as client:
+            for call in (client.get, client.take):
+                views = await asyncio.gather(*map(call, refs))
+                assert [view.numpy().item() for view in views] == list(range(400))
+
+    asyncio.run(read_all())
+
+
+def test_a_silent_owner_has_sixteen_calls_and_fails_the_rest_with_them(owner, node, link):
+    far = node(peer_timeout=2)
+    far.get(owner.put(noise(1)))
+    refs = [owner.put(noise(1)) for _ in range(40)]
+    link.allow(0)
+
+    async def take_all():
+        async with await tl.aio.connect(far.address) as client:
+            return await asyncio.gather(*map(client.take, refs), return_exceptions=True)
+
+    assert all("sent nothing for 2 s" in str(error) for error in asyncio.run(take_all()))
+    assert link.heard.count(b"tl:") == 1 + 16
+    assert link.connections == 1
+
+
+@pytest.mark.parametrize("call", ["get", "take"])
+def test_pulls_that_wait_for_room_hold_nothing_and_hold_up_nobody(owner, node, call):
+    far = node("16MiB")
+    array = noise(6 * MIB)
+    refs = [owner.put(array) for _ in range(20)]
+
+    async def read(client, ref):
+        return np.array_equal((await getattr(client, call)(ref, timeout=None)).numpy(), array)
+
+    async def read_all():
+        room = far.empty(12 * MIB, "uint8")
+        async with await tl.aio.connect(far.address) as client:
+            reads = asyncio.gather(*(read(client, ref) for ref in refs))
+            await asyncio.to_thread(wait_for_stats, far, waiters=40)  # For peers, and for room.
+            wait_for_stats(owner, values=20, leases=0)
+            assert far.take(owner.put(noise(5)), timeout=30).shape == (5,)
+            del room
+            assert all(await asyncio.wait_for(reads, 60))
+
+    asyncio.run(read_all())
+    wait_for_stats(owner, values=20 if call == "get" else 0)
+
+
+def test_the_call_after_a_timeout_dials_afresh(owner, far, link):
+    far.get(owner.put(noise(1)))
+    ref = owner.put(noise(5))
+    link.allow(0)
+    with pytest.raises(TimeoutError):
+        far.get(ref, timeout=0.5)
+    link.allow()
+    assert np.array_equal(far.get(ref).numpy(), noise(5))
+    assert link.connections == 2
+
+
+def test_a_failed_take_can_be_tried_again_at_once(owner, node):
+    far = node("4MiB")
+    ref = owner.put(noise(32 * MIB))
+    for _ in range(50):
+        with pytest.raises(MemoryError):
+            far.take(ref)
+    wait_for_stats(owner, values=1)
+    owner.delete(ref)
+    with pytest.raises(KeyError):
+        far.take(ref)
+
+
 def test_an_idle_replica_goes_and_a_viewed_one_stays(owner, node):
     far = node(replica_seconds=0.05)
     view = far.get(owner.put(noise(256)))

@@ -49,6 +49,18 @@ def test_only_allowed_peers_are_dialled_and_sent_the_token(token_file):
         assert (other_port.connections, other_host.connections) == (0, 0)
 
 
+def test_no_proxy_from_the_environment_is_used(monkeypatch):
+    with Proxy() as proxy, tl.serve(listen=0, advertise="127.0.0.1") as daemon:
+        for name in ("no_proxy", "no_grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("grpc_proxy", f"http://{proxy.address}")
+        monkeypatch.setenv("GRPC_ADDRESS_HTTP_PROXY", proxy.address)
+        monkeypatch.setenv("GRPC_ADDRESS_HTTP_PROXY_ENABLED_ADDRESSES", "127.0.0.0/8")
+        with tl.connect(daemon.address) as owner, node(peer=daemon.tcp_address) as far:
+            assert far.get(owner.put(np.ones(3))).shape == (3,)
+        assert proxy.connections == 0
+
+
 def test_an_owner_does_not_pass_a_pull_on(token_file):
     with Proxy() as link, tl.serve(listen=0, peer=link.address, token_file=token_file) as middle:
         link.target = middle.tcp_address

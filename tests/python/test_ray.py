@@ -11,6 +11,24 @@ def test_without_ray_the_import_says_what_to_install():
     assert 'pip install "tensorlend[ray]"' in result.stderr
 
 
+def test_a_nodes_own_token_does_not_part_it_from_the_rest():
+    code = """
+        import os
+        from unittest import mock
+
+        ray = sys.modules["ray"] = sys.modules["ray.util.scheduling_strategies"] = mock.Mock()
+        ray.util.get_node_ip_address.return_value = "127.0.0.1"
+        from tensorlend.ray import _Keeper, _Settings
+
+        settings = _Settings(0, ("127.0.0.1",), {"memory_limit": "8MiB"})
+        plain, odd = _Keeper(settings), _Keeper(settings)
+        ref = tl.connect(plain.address()).put(b"abc")
+        os.environ["TENSORLEND_TOKEN"] = "only-on-this-node"
+        say(tl.connect(odd.address()).get(ref).nbytes)
+    """
+    assert run(code).stdout == "3\n"
+
+
 @pytest.mark.timeout(420)
 def test_two_nodes(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests/benchmarks")

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib.util
 import json
 import os
 import pkgutil
@@ -196,6 +197,8 @@ def test_a_bad_address_is_named(tmp_path):
     "module", [found.name for found in pkgutil.iter_modules(tl.__path__) if found.name[0] != "_"]
 )
 def test_a_public_module_loads_all_of_the_native_client_or_none(module):
+    if module == "ray" and importlib.util.find_spec("ray") is None:
+        pytest.skip("tensorlend.ray needs Ray, which is not installed.")
     code = f"""
         import tensorlend.{module}
         assert tl.NotFoundError

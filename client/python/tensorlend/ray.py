@@ -109,7 +109,8 @@ class _Keeper:
             hosts = [node["NodeManagerAddress"] for node in _nodes()]
             peers = tuple(_join(host, port) if port else host for host in hosts)
         address = _join(ray.util.get_node_ip_address(), port)
-        os.environ.setdefault("TENSORLEND_TOKEN", self._settings.token)
+        # Even if this node has one of its own, which the others may not have.
+        os.environ["TENSORLEND_TOKEN"] = self._settings.token
         return tl.serve(listen=address, advertise=address, peer=peers, **self._settings.flags)
 
 
