@@ -11,7 +11,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "common/address.h"
 #include "common/bounds.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -51,7 +50,14 @@ absl::Status CheckToken(std::string_view token) {
 }
 
 absl::StatusOr<std::vector<std::string>> ReadTokens(std::string file) {
-  if (file.empty()) file = Environment("TENSORLEND_TOKEN_FILE");
+  if (const char* path = std::getenv("TENSORLEND_TOKEN_FILE");
+      file.empty() && path != nullptr) {
+    file = path;
+    if (file.empty()) {
+      return absl::InvalidArgumentError(
+          "TENSORLEND_TOKEN_FILE is empty; it must name a file.");
+    }
+  }
   std::vector<std::string> tokens;
   std::string text;
   if (!file.empty()) {

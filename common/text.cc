@@ -28,6 +28,24 @@ bool HasControl(std::string_view text) {
   return false;
 }
 
+// Whether it can be shown as it is: nothing in it starts a line, steers a
+// terminal or changes the direction of what follows.
+bool IsPlain(std::string_view text) {
+  // As bytes, or they would steer this file: U+061C, U+200E, U+200F, U+2028 to
+  // U+202E, and U+2066 to U+2069.
+  const auto has = [text](std::string_view lead, int first, int last) {
+    for (size_t at = text.find(lead); at != std::string_view::npos;
+         at = text.find(lead, at + 1)) {
+      const auto next = static_cast<unsigned char>(text[at + lead.size()]);
+      if (next >= first && next <= last) return true;
+    }
+    return false;
+  };
+  return utf8_range::IsStructurallyValid(text) && !HasControl(text) &&
+         !has("\xd8", 0x9c, 0x9c) && !has("\xe2\x80", 0x8e, 0x8f) &&
+         !has("\xe2\x80", 0xa8, 0xae) && !has("\xe2\x81", 0xa6, 0xa9);
+}
+
 }  // namespace
 
 std::string Quote(std::string_view text) {
@@ -38,8 +56,7 @@ std::string Quote(std::string_view text) {
     --length;
   }
   const std::string_view shown = text.substr(0, length);
-  const bool plain =
-      utf8_range::IsStructurallyValid(shown) && !HasControl(shown);
+  const bool plain = IsPlain(shown);
   return absl::StrCat(
       "\"", plain ? absl::Utf8SafeCHexEscape(shown) : absl::CHexEscape(shown),
       length < text.size() ? "\"..." : "\"");
@@ -48,9 +65,7 @@ std::string Quote(std::string_view text) {
 std::string Printable(std::string_view text) {
   std::string line(absl::StripAsciiWhitespace(text.substr(0, 2 * kKiB)));
   std::ranges::replace(line, '\n', ' ');
-  return utf8_range::IsStructurallyValid(line) && !HasControl(line)
-             ? line
-             : absl::CHexEscape(line);
+  return IsPlain(line) ? line : absl::CHexEscape(line);
 }
 
 absl::Status CheckLabel(std::string_view what, std::string_view text) {

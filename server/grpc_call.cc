@@ -5,8 +5,17 @@
 #include "common/ort_view.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/channels/proxies.h"
 
 namespace tensorlend::internal {
+namespace {
+
+absl::Status NoRemoteBlocks() {
+  return absl::PermissionDeniedError(
+      "A remote client holds no blocks, so it may name none. Send the bytes.");
+}
+
+}  // namespace
 
 absl::StatusOr<SessionId> GrpcCall::OpenSession(Session::Kind kind,
                                                 std::string_view name) {
@@ -42,6 +51,12 @@ void GrpcCall::Allocate(const v1::AllocateRequest& request,
       }));
 }
 
+void GrpcCall::Copy(const v1::CopyRequest& request,
+                    Done<v1::CopyResponse> done) {
+  if (caller_.remote) return done(NoRemoteBlocks());
+  Await(handlers_.Copy(request.session(), request, std::move(done)));
+}
+
 absl::StatusOr<v1::AllocateRequest> GrpcCall::PlanStaging(bool streamed) {
   TL_RETURN_IF_ERROR(CheckPut(put_));
   if (put_.scoped() && put_.session() == 0) {
@@ -50,7 +65,14 @@ absl::StatusOr<v1::AllocateRequest> GrpcCall::PlanStaging(bool streamed) {
   v1::AllocateRequest request;
   request.set_timeout(put_.timeout());
   for (v1::Tensor& tensor : *put_.mutable_tensors()) {
-    if (tensor.has_block() && !streamed) continue;
+    if (tensor.has_block() && !streamed) {
+      if (caller_.remote) return NoRemoteBlocks();
+      if (tensor.holder() != 0 || put_.session() != 0) continue;
+      // It would be looked for among the staged ones, whose ends are unwritten.
+      return absl::PermissionDeniedError(absl::StrFormat(
+          "The call names no session, and so does not hold block %d.",
+          tensor.block().id()));
+    }
     TL_ASSIGN_OR_RETURN(const Spec spec, ReadSpec(tensor));
     if (streamed && (tensor.has_block() || !tensor.data().empty())) {
       return absl::InvalidArgumentError(
@@ -111,8 +133,11 @@ absl::StatusOr<v1::PutResponse> GrpcCall::Publish() {
                         payload_.remaining(), payload_bytes_));
   }
   payload_blocks_.clear();
-  return handlers_.Put(put_.session() != 0 ? put_.session() : own_session_,
-                       put_);
+  TL_ASSIGN_OR_RETURN(
+      v1::PutResponse response,
+      handlers_.Put(put_.session() != 0 ? put_.session() : own_session_, put_));
+  if (put_.name().empty()) unnamed_ = response.ref();
+  return response;
 }
 
 void GrpcCall::Get(const v1::GetRequest& request, bool by_copy,
@@ -132,6 +157,7 @@ void GrpcCall::Get(const v1::GetRequest& request, bool by_copy,
 
 void GrpcCall::Run(v1::RunRequest request, Done<v1::RunResponse> done) {
   v1::PutRequest inputs;
+  inputs.set_session(request.session());
   inputs.mutable_tensors()->Swap(request.mutable_inputs());
   Stage(std::move(inputs), /*streamed=*/false,
         [this, request = std::move(request),
@@ -156,7 +182,9 @@ void GrpcCall::RunStaged(const v1::RunRequest& request,
         v1::RunResponse response;
         response.set_copied_bytes(result->copied_bytes);
         response.mutable_outputs()->set_ref(handlers_.RefOf(*result->outputs));
-        if (!publish) {
+        if (publish) {
+          unnamed_ = response.outputs().ref();
+        } else {
           absl::StatusOr<v1::Value> outputs =
               Receive(session, *result->outputs, by_copy);
           if (!outputs.ok()) return done(outputs.status());
@@ -241,6 +269,7 @@ void GrpcCall::Undo() {
   // The borrower may be gone, and a tensor with no elements has no block.
   handlers_.Release(borrower_, std::exchange(lent_blocks_, {})).IgnoreError();
   if (taken_ != nullptr) handlers_.Restore(std::exchange(taken_, nullptr));
+  handlers_.proxies().Discard(std::exchange(unnamed_, {}));
 }
 
 void GrpcCall::End(bool delivered) {

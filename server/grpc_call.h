@@ -37,9 +37,7 @@ class GrpcCall {
   void Allocate(const v1::AllocateRequest& request,
                 Done<v1::AllocateResponse> done);
 
-  void Copy(const v1::CopyRequest& request, Done<v1::CopyResponse> done) {
-    Await(handlers_.Copy(request.session(), request, std::move(done)));
-  }
+  void Copy(const v1::CopyRequest& request, Done<v1::CopyResponse> done);
 
   // Allocates blocks for the tensors that are not in one. If `streamed`, their
   // bytes go to payload() before Publish; otherwise they are in `request`.
@@ -74,7 +72,8 @@ class GrpcCall {
   void Cancel();
   bool cancelled() const { return cancelled_; }
 
-  // Gives up the holds that the call was to return, and undoes its take.
+  // Gives up the holds that the call was to return, undoes its take, and
+  // deletes a value that only its response would have named.
   void Undo();
 
   // Must come last. Undoes the call unless it was `delivered`.
@@ -103,6 +102,7 @@ class GrpcCall {
   SessionId borrower_ = 0;
   std::vector<uint64_t> lent_blocks_;
   ValuePtr taken_;
+  std::string unnamed_;  // The ref of an unnamed value that the call stored.
   absl::AnyInvocable<void(bool)> on_end_;
 };
 

@@ -95,6 +95,25 @@ void AddObservabilityFlags(CLI::App& app, tl::DaemonOptions& options,
       ->group("Observability");
 }
 
+// Or a script's unset variable would turn a check off without a word.
+void RefuseEmptyFiles(const CLI::App& app) {
+  for (const char* flag : {"--tls-cert", "--tls-key", "--tls-client-ca",
+                           "--tls-ca", "--token-file"}) {
+    const CLI::Option& option = *app.get_option(flag);
+    const std::string variable = option.get_envname();
+    if (option.count() == 0) {
+      // CLI11 passes over an empty one.
+      if (std::getenv(variable.c_str()) == nullptr) continue;
+      throw CLI::ValidationError(variable, "It is empty; it must name a file.");
+    }
+    // After a bare "--flag=", CLI11 takes the next flag for the value.
+    const std::string& path = option.results().back();
+    if (path.empty() || path.starts_with("--")) {
+      throw CLI::ValidationError(flag, "It is empty; it must name a file.");
+    }
+  }
+}
+
 // Returns which calls to log.
 tl::CallLog::Detail SetLogLevel(const std::string& level) {
   using Detail = tl::CallLog::Detail;
@@ -188,7 +207,13 @@ int main(int argc, char** argv) {
   app.failure_message([](const CLI::App* failed, const CLI::Error& error) {
     return tl::WithoutMarks(CLI::FailureMessage::simple(failed, error));
   });
-  CLI11_PARSE(app, tl::MarkWords(argc, argv));
+  try {
+    app.parse(tl::MarkWords(argc, argv));
+    RefuseEmptyFiles(app);
+  } catch (const CLI::ParseError& error) {
+    constexpr int kUsage = 2;  // As for the other commands.
+    return app.exit(error) == 0 ? EXIT_SUCCESS : kUsage;
+  }
   options.idle_time = absl::Seconds(idle_seconds);
   options.logged_calls = SetLogLevel(log_level);
   // Not by CLI11, which would also split the flag's paths at their commas.

@@ -15,6 +15,7 @@
 #include "client/cli/processes.h"
 #include "client/cli/usage_view.h"
 #include "common/address.h"
+#include "common/host_port.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -45,11 +46,19 @@ absl::StatusOr<Json> AskDaemon(const Settings& settings) {
   });
 }
 
-std::string FixForDaemon(const absl::Status& status) {
+std::string FixForDaemon(const absl::Status& status, bool remote) {
   const auto says = [&](std::string_view text) {
     return absl::StrContains(status.message(), text);
   };
   if (says("open files")) return kRaiseDescriptors;
+  if (remote && !IsResourceExhausted(status)) {
+    return absl::StrCat(
+        IsPermissionDenied(status)
+            ? ""
+            : "Check --address against the daemon's --listen. ",
+        "Give what the daemon needs: a token with --token-file, its authority "
+        "with --tls-ca, or a certificate with --client-cert and --client-key.");
+  }
   if (IsPermissionDenied(status)) {
     return "Run as the daemon's user, or as a member of a group that the "
            "socket is open to. In a container, that is `--user` or "
@@ -173,7 +182,8 @@ void Examine(Settings settings, const DoctorArguments& arguments, Tell tell) {
   }
 
   tell({"daemon", Finding::kFailed, std::string(usage.status().message()),
-        FixForDaemon(usage.status())});
+        FixForDaemon(usage.status(),
+                     internal::HostPort::Resembles(settings.address))});
   const auto daemon = PrivateDaemon::Start(
       {}, {"TENSORLEND_MEMORY_LIMIT", "TENSORLEND_GPU_MEMORY_LIMIT",
            "TENSORLEND_PINNED_MEMORY_LIMIT", "TENSORLEND_NPU_MEMORY_LIMIT",

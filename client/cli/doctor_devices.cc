@@ -27,7 +27,10 @@ absl::Status Write(const Settings& settings, Device device, uint64_t size,
   return WithClient(settings, [&](Client& client) -> absl::Status {
     const std::vector shape = {static_cast<int64_t>(size)};
     // Before taking as much private memory, in case the size is absurd.
-    TL_RETURN_IF_ERROR(client.Empty(shape, DType::kUInt8, device).status());
+    // Over TCP, a buffer is never the daemon's, so only the put tries `device`.
+    const bool local = client.address().starts_with("unix:");
+    TL_RETURN_IF_ERROR(
+        client.Empty(shape, DType::kUInt8, local ? device : Device{}).status());
     std::vector<uint8_t> bytes(size);
     FillPattern(bytes.data(), size, kSeed);
     TL_ASSIGN_OR_RETURN(const Tensor source,

@@ -266,7 +266,12 @@ void AddCredentials(CLI::App& app, Settings& settings) {
   constexpr char kGroup[] = "For an address that is host:port";
   const auto add = [&](const char* flag, const char* type, std::string& value,
                        const char* help) {
-    app.add_option(flag, value, help)->type_name(type)->group(kGroup);
+    app.add_option(flag, value, help)
+        ->type_name(type)
+        ->group(kGroup)
+        ->check([](const std::string& text) -> std::string {
+          return text.empty() ? "It is empty." : "";
+        });
   };
   Credentials& credentials = settings.credentials;
   add("--token-file", "FILE", settings.token_file,
@@ -355,10 +360,7 @@ int Main(int argc, char** argv) {
 // Only reporting a failure could throw.
 // NOLINTNEXTLINE(bugprone-exception-escape)
 int main(int argc, char** argv) try {
-  const int status = tensorlend::cli::Main(argc, argv);
-  // Not exit(), in which gRPC waits two seconds if it has used TLS.
-  std::cout.flush();
-  std::_Exit(status);
+  return tensorlend::cli::Main(argc, argv);
 } catch (const std::exception& error) {
   return tensorlend::cli::Report({}, absl::InternalError(error.what()));
 }

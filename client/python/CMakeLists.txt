@@ -19,7 +19,7 @@ target_link_options(tensorlend_core PRIVATE
 add_library(tensorlend_grpc_module MODULE ../remote/grpc_rpc.cc)
 set_target_properties(tensorlend_grpc_module PROPERTIES
   PREFIX "" OUTPUT_NAME _grpc LIBRARY_OUTPUT_DIRECTORY ${package})
-target_link_libraries(tensorlend_grpc_module PRIVATE tensorlend_dial)
+target_link_libraries(tensorlend_grpc_module PRIVATE tensorlend_dial OpenSSL::Crypto)
 target_link_options(tensorlend_grpc_module PRIVATE
   LINKER:--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/grpc_exports.map)
 add_dependencies(tensorlend_core tensorlend_grpc_module)

@@ -45,8 +45,43 @@ bool FitsInline(const Outgoing& bytes, const v1::PutRequest& put) {
   return bytes.remaining() + put.ByteSizeLong() <= kPieceBytes;
 }
 
+std::string RefIn(const v1::PutResponse& in) { return in.ref(); }
+std::string RefIn(const v1::UploadResponse& in) { return in.ref(); }
+std::string RefIn(const v1::RunResponse& in) { return in.outputs().ref(); }
+std::string RefIn(const v1::RequestResponse& in) { return in.value().ref(); }
+
+// Reads a response that may have the only ref of a value. Cancelling would lose
+// one that is on its way, so an interrupted call goes on a little, unwatched,
+// and its value is deleted.
+template <typename Response>
+absl::Status AwaitRef(RemoteConnection& connection, RemoteStream& stream,
+                      Response& response) {
+  constexpr absl::Duration kGrace = absl::Milliseconds(250);
+  absl::Status status = stream.Expect(response);
+  if (status.ok()) status = stream.Finish();
+  if (status.ok()) return status;
+  Discard(connection, RefIn(std::exchange(response, {})));
+  if (stream.call().ended()) return status;
+  stream.call().Abandon(
+      kGrace, [weak = connection.weak_from_this()](const std::string& bytes) {
+        Response late;
+        const auto open = weak.lock();
+        if (open && late.ParseFromString(bytes)) Discard(*open, RefIn(late));
+      });
+  return status;
+}
+
+template <typename Response>
+absl::Status CallForRef(RemoteConnection& connection, std::string_view method,
+                        const google::protobuf::Message& request,
+                        Response& response) {
+  TL_ASSIGN_OR_RETURN(RemoteStream stream, connection.Start(method, request));
+  return AwaitRef(connection, stream, response);
+}
+
 absl::StatusOr<std::string> Upload(Link& link, RemoteConnection& connection,
                                    v1::PutRequest put, Outgoing& bytes) {
+  const bool named = !put.name().empty();
   RemoteStream stream = connection.Start("Upload");
   v1::UploadRequest message;
   *message.mutable_put() = std::move(put);
@@ -59,8 +94,12 @@ absl::StatusOr<std::string> Upload(Link& link, RemoteConnection& connection,
     TL_RETURN_IF_ERROR(bytes.Read(kPieceBytes, *message.mutable_data()));
   }
   v1::UploadResponse response;
-  TL_RETURN_IF_ERROR(stream.Expect(response));
-  TL_RETURN_IF_ERROR(stream.Finish());
+  if (named) {
+    TL_RETURN_IF_ERROR(stream.Expect(response));
+    TL_RETURN_IF_ERROR(stream.Finish());
+  } else {
+    TL_RETURN_IF_ERROR(AwaitRef(connection, stream, response));
+  }
   return response.ref();
 }
 
@@ -162,7 +201,9 @@ absl::StatusOr<std::string> PutByCopy(Link& link, const Value& value,
   }
   TL_RETURN_IF_ERROR(bytes.Inline(put));
   v1::PutResponse response;
-  TL_RETURN_IF_ERROR(connection->Call("Put", put, response));
+  TL_RETURN_IF_ERROR(put.name().empty()
+                         ? CallForRef(*connection, "Put", put, response)
+                         : connection->Call("Put", put, response));
   return response.ref();
 }
 
@@ -235,6 +276,12 @@ void Discard(RemoteConnection& connection, const std::string& ref,
   if (!ref.empty()) connection.Tell("Delete", request, patience);
 }
 
+absl::Status CallRequest(RemoteConnection& connection,
+                         const v1::RequestRequest& request,
+                         v1::RequestResponse& response) {
+  return CallForRef(connection, "Request", request, response);
+}
+
 absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
                                 const Value& inputs,
                                 const RunOptions& options) {
@@ -246,12 +293,10 @@ absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
   Outgoing bytes(inputs, {}, put);
   TL_RETURN_IF_ERROR(CheckPut(put));
   TL_ASSIGN_OR_RETURN(const auto connection, link.remote()->Connect());
-  std::string unfetched;
   const absl::Cleanup tidy = [&] {
     link.origin()->copied_bytes += bytes.copied_bytes();
     // So that their memory is free for the caller's next call.
     Discard(*connection, request.inputs_key(), absl::Seconds(1));
-    Discard(*connection, unfetched, absl::Seconds(1));
   };
   if (FitsInline(bytes, put)) {
     TL_RETURN_IF_ERROR(bytes.Inline(put));
@@ -266,16 +311,15 @@ absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,
   request.set_session(connection->session());
   request.set_publish(true);
   v1::RunResponse response;
-  TL_RETURN_IF_ERROR(connection->Call("Run", request, response));
+  TL_RETURN_IF_ERROR(CallForRef(*connection, "Run", request, response));
   link.origin()->copied_bytes += response.copied_bytes();
-  unfetched = response.outputs().ref();
 
+  // Not a take: an interrupted one is undone, perhaps after the deletion.
   v1::GetRequest get;
-  get.set_key(unfetched);
-  get.set_take(true);
+  get.set_key(response.outputs().ref());
+  const absl::Cleanup discard = [&] { Discard(*connection, get.key()); };
   TL_ASSIGN_OR_RETURN(Value outputs, Download(link, *connection, get,
                                               {.device = options.device}));
-  unfetched.clear();
   const auto* bundle = std::get_if<Bundle>(&outputs);
   if (bundle == nullptr) return outputs;
   return Bundle({bundle->begin(), bundle->end()}, /*ref=*/"", bundle->meta());

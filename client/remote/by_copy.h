@@ -6,6 +6,7 @@
 
 #include "client/link.h"
 #include "tensorlend/client.h"
+#include "tensorlend/v1/message.pb.h"
 #include "tensorlend/v1/store.pb.h"
 
 namespace tensorlend::internal {
@@ -42,6 +43,12 @@ absl::StatusOr<Value> Disclose(Link& link, RemoteConnection& connection,
 // not empty. Waits no longer than `patience`.
 void Discard(RemoteConnection& connection, const std::string& ref,
              absl::Duration patience = {});
+
+// Calls Request. If that is interrupted, a reply that comes as a ref is
+// deleted.
+absl::Status CallRequest(RemoteConnection& connection,
+                         const v1::RequestRequest& request,
+                         v1::RequestResponse& response);
 
 // Client::Run. `request` lacks its inputs and its device.
 absl::StatusOr<Value> RunByCopy(Link& link, v1::RunRequest request,

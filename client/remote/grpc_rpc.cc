@@ -1,5 +1,9 @@
 // rpc.h, with gRPC.
+#include <openssl/crypto.h>
+
+#include <chrono>
 #include <condition_variable>
+#include <cstdlib>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -10,6 +14,7 @@
 #include "common/rpc/dial.h"
 #include "common/status.h"
 #include "grpc/grpc.h"
+#include "grpcpp/alarm.h"
 #include "grpcpp/generic/generic_stub.h"
 
 namespace tensorlend::internal {
@@ -23,11 +28,24 @@ grpc::ByteBuffer Adopt(std::string bytes) {
   return {&slice, 1};
 }
 
+std::vector<grpc::Slice> SlicesOf(const grpc::ByteBuffer& buffer) {
+  std::vector<grpc::Slice> slices;
+  std::ignore = buffer.Dump(&slices);  // Fails only if there are no bytes.
+  return slices;
+}
+
+void Append(const std::vector<grpc::Slice>& slices, std::string& out) {
+  for (const grpc::Slice& slice : slices) {
+    out.append(reinterpret_cast<const char*>(slice.begin()), slice.size());
+  }
+}
+
 // Keeps itself alive until gRPC is done with it. One read is always under way
 // or waiting to be collected, and a hold lasts until the reads end, so a write
 // that starts before then is in time.
 class Reactor final
-    : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+    : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
+      public std::enable_shared_from_this<Reactor> {
  public:
   static std::shared_ptr<Reactor> Start(std::shared_ptr<grpc::Channel> channel,
                                         const DialPlan& plan,
@@ -62,16 +80,12 @@ class Reactor final
     TL_RETURN_IF_ERROR(
         Await(lock, poll, [this] { return arrived_ || result_.has_value(); }));
     if (!std::exchange(arrived_, false)) return false;
-    std::vector<grpc::Slice> slices;
-    std::ignore = incoming_.Dump(&slices);  // Fails only if there are no bytes.
+    const std::vector<grpc::Slice> slices = SlicesOf(incoming_);
     message.clear();
     message.reserve(incoming_.Length());
     StartRead(&incoming_);
     lock.unlock();
-    for (const grpc::Slice& slice : slices) {
-      message.append(reinterpret_cast<const char*>(slice.begin()),
-                     slice.size());
-    }
+    Append(slices, message);
     return true;
   }
 
@@ -95,10 +109,19 @@ class Reactor final
     StopReading();
   }
 
-  void StopReading() {
+  void CancelAfter(absl::Duration time) {
+    alarm_.emplace().Set(
+        std::chrono::system_clock::now() + absl::ToChronoMilliseconds(time),
+        [weak = weak_from_this()](bool /*expired*/) {
+          if (const auto self = weak.lock()) self->context_.TryCancel();
+        });
+  }
+
+  void StopReading(std::function<void(const std::string&)> late = nullptr) {
     Lock lock(mutex_);
     unread_ = true;
-    if (std::exchange(arrived_, false)) EndReads(lock);
+    late_ = std::move(late);
+    if (std::exchange(arrived_, false)) EndReads(lock, /*has_message=*/true);
   }
 
  private:
@@ -135,15 +158,21 @@ class Reactor final
     if (notify_ != nullptr) notify_();
   }
 
-  void EndReads(Lock& lock) {
+  void EndReads(Lock& lock, bool has_message) {
     reads_ended_ = true;
+    const auto late = std::exchange(late_, nullptr);
     lock.unlock();
+    if (has_message && late != nullptr) {
+      std::string message;
+      Append(SlicesOf(incoming_), message);
+      late(message);
+    }
     RemoveHold();
   }
 
   void OnReadDone(bool ok) override {
     Lock lock(mutex_);
-    if (!ok || unread_) return EndReads(lock);
+    if (!ok || unread_) return EndReads(lock, ok);
     arrived_ = true;
     Announce();
   }
@@ -167,11 +196,13 @@ class Reactor final
   grpc::ClientContext context_;
   grpc::ByteBuffer incoming_;
   grpc::ByteBuffer outgoing_;
+  std::optional<grpc::Alarm> alarm_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Suspender*> suspended_;
   std::function<void()> notify_;
+  std::function<void(const std::string&)> late_;
   bool arrived_ = false;
   bool writing_ = false;
   bool reads_ended_ = false;
@@ -208,6 +239,12 @@ class Call final : public RpcCall {
     detached_ = true;
     reactor_->StopReading();
   }
+  void Abandon(absl::Duration grace,
+               std::function<void(const std::string&)> late) override {
+    detached_ = true;
+    reactor_->CancelAfter(grace);
+    reactor_->StopReading(std::move(late));
+  }
 
  private:
   std::shared_ptr<Reactor> reactor_;
@@ -229,11 +266,20 @@ class Channel final : public RpcChannel {
   std::shared_ptr<grpc::Channel> channel_;
 };
 
+// At exit, gRPC waits two seconds for a shutdown that never comes, lest OpenSSL
+// clean up under its threads. Neither need happen.
+void SkipTlsCleanup() {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  setenv("grpc.openssl_cleanup_timeout", "0", /*replace=*/0);
+}
+
 }  // namespace
 
 [[gnu::visibility("default")]] void TensorlendDial(
     const DialPlan& plan,
     absl::StatusOr<std::unique_ptr<RpcChannel>>& channel) {
+  static std::once_flag secured;
+  if (plan.tls) std::call_once(secured, SkipTlsCleanup);
   // For good: gRPC shuts down on a thread of its own, which would race with the
   // process's exit.
   static std::once_flag started;

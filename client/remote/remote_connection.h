@@ -51,7 +51,7 @@ class RemoteStream {
 };
 
 // A connection and its session, which owns the client's scoped values.
-class RemoteConnection {
+class RemoteConnection : public std::enable_shared_from_this<RemoteConnection> {
  public:
   // `check` is polled by every later wait, and `patience` by this one.
   static absl::StatusOr<std::shared_ptr<RemoteConnection>> Open(

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <set>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 #include "client/channels/endpoints.h"
@@ -59,11 +60,10 @@ struct RemoteEnd {
   }
 
   // Makes a call whose request has a value and a timeout, which this sets.
-  template <typename Request>
+  template <typename Request, typename Response>
   absl::Status CallWith(std::string_view method, Request& request,
                         const Value& value, const SendOptions& options,
-                        std::optional<Device> device,
-                        google::protobuf::Message& response) const;
+                        std::optional<Device> device, Response& response) const;
 
   std::shared_ptr<Link> link;
   std::shared_ptr<RemoteConnection> connection;
@@ -99,11 +99,11 @@ class RemoteEndpoint {
   std::shared_ptr<RemoteEnd> end_;  // Guarded by ForkLock().
 };
 
-template <typename Request>
+template <typename Request, typename Response>
 absl::Status RemoteEnd::CallWith(std::string_view method, Request& request,
                                  const Value& value, const SendOptions& options,
                                  std::optional<Device> device,
-                                 google::protobuf::Message& response) const {
+                                 Response& response) const {
   const Instant deadline = Now() + options.timeout;
   PutOptions put;
   put.device = device;
@@ -115,7 +115,12 @@ absl::Status RemoteEnd::CallWith(std::string_view method, Request& request,
   const std::string& ref = request.value().ref();
   request.set_timeout(absl::ToDoubleSeconds(
       ref.empty() ? options.timeout : std::max(deadline - Now(), Instant())));
-  absl::Status status = connection->Call(method, request, response);
+  absl::Status status;
+  if constexpr (std::is_same_v<Request, v1::RequestRequest>) {
+    status = CallRequest(*connection, request, response);
+  } else {
+    status = connection->Call(method, request, response);
+  }
   Discard(*connection, ref);
   return status;
 }

@@ -12,6 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/rpc/dial_plan.h"
 
 namespace tensorlend::internal {
@@ -52,6 +53,10 @@ class RpcCall {
   // Lets a call with one response run to its end, even once this is destroyed.
   // Nothing more may be read.
   virtual void Detach() = 0;
+  // As Detach, but cancels the call after `grace`. An unread response that has
+  // come by then goes to `late`, on any thread.
+  virtual void Abandon(absl::Duration grace,
+                       std::function<void(const std::string&)> late) = 0;
 };
 
 // One connection. Thread-safe. Its calls may outlive it.

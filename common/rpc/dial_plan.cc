@@ -63,6 +63,10 @@ absl::StatusOr<DialPlan> DialPlan::Make(const HostPort& address,
 }
 
 absl::StatusOr<Credentials> WithEnvironment(Credentials given) {
+  // Either asks for TLS, which the variable must not then turn off.
+  if (!given.tls_ca.empty() || !given.client_cert.empty()) {
+    given.tls = given.tls.value_or(true);
+  }
   const auto fill = [](std::string& field, const char* variable) {
     if (field.empty()) field = Environment(variable);
   };

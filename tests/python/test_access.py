@@ -13,6 +13,7 @@ import grpc
 import models
 import numpy as np
 import pytest
+import stubs
 from certificates import Authority
 from raw_client import RawClient
 from stubs import service, store, tensor, uint8
@@ -224,6 +225,31 @@ def test_a_remote_client_cannot_use_a_local_session():
         # The same request is fine from this machine.
         with grpc.insecure_channel(daemon.address) as channel:
             assert service.TensorServiceStub(channel).Put(store.PutRequest(tensors=[held])).ref
+
+
+def test_no_call_can_name_the_blocks_that_its_own_bytes_are_staged_in():
+    with remote_stub() as (daemon, stub), grpc.insecure_channel(daemon.address) as channel:
+        stream = stub.OpenSession(store.OpenSessionRequest())
+        own = {"session": next(stream).session}
+        opening = stubs.channel.OpenSenderRequest(channel="c", **own)
+        sender = {"endpoint": stub.OpenSender(opening).endpoint, **own}
+        wide = uint8(256, name="b", block={"id": 1})
+        both = [uint8(1, name="a", data=b"x"), wide]
+        value = {"tensors": both}
+        local = service.TensorServiceStub(channel)
+        attempts = [
+            (stub.Put, store.PutRequest(tensors=both), "holds no blocks"),
+            (stub.Run, store.RunRequest(model="m", inputs=both), "holds no blocks"),
+            (stub.Copy, store.CopyRequest(source=wide, target=wide, **own), "holds no blocks"),
+            (stub.Send, stubs.message.SendRequest(value=value, **sender), "holds no blocks"),
+            (stub.Request, stubs.message.RequestRequest(value=value, **sender), "holds no blocks"),
+            (local.Put, store.PutRequest(tensors=both), "names no session"),
+            (local.Run, store.RunRequest(model="m", inputs=both), "names no session"),
+        ]
+        for call, request, text in attempts:
+            with pytest.raises(grpc.RpcError, match=text) as caught:
+                call(request)
+            assert caught.value.code() == Code.PERMISSION_DENIED
 
 
 def test_a_remote_session_is_lent_nothing_even_with_legacy_cuda_ipc(monkeypatch):

@@ -8,7 +8,7 @@ import models
 import numpy as np
 import pytest
 from certificates import Authority
-from devices.command import cli, cli_json
+from devices.command import cli, cli_json, doctor
 from support import serving
 
 import tensorlend as tl
@@ -56,6 +56,31 @@ def test_each_flag_is_needed(flags, tmp_path):
     missing = cli("ls", *words(flags, "--token-file"), "--token-file", tmp_path / "no", status=1)
     assert "Cannot read the token file" in missing.stderr
     cli("ls", *words(flags), "--token", TOKEN, status=2)
+
+
+def test_doctor_over_tcp_finds_no_fault_but_a_missing_token(flags):
+    found = doctor(*words(flags))
+    assert (found["cpu"]["status"], found["npu:0"]["status"] != "failed") == ("ok", True)
+    fix = doctor(*words(flags, "--token-file"), "--device=cpu", status=1)["daemon"]["fix"]
+    assert "--token-file" in fix
+    assert "--group-add" not in fix
+
+
+@pytest.mark.parametrize("name", ["token-file", "tls-cert", "tls-key", "tls-client-ca", "tls-ca"])
+def test_an_empty_path_does_not_turn_a_check_off(socket_path, name):
+    serve = ["serve", "--address", socket_path, "--listen=0"]
+    refused = {"status": 2, "timeout": 30}
+    assert f"--{name}: It is empty" in cli(*serve, f"--{name}", "", **refused).stderr
+    assert f"--{name}: It is empty" in cli(*serve, f"--{name}=", "--prepack", **refused).stderr
+    variable = "TENSORLEND_" + name.upper().replace("-", "_")
+    assert f"{variable}: It is empty" in cli(*serve, env={variable: ""}, **refused).stderr
+    with pytest.raises(ValueError, match=name):
+        tl.serve("64MiB", listen=0, **{name.replace("-", "_"): ""})
+
+
+def test_bad_usage_of_serve_is_status_2(socket_path):
+    assert "--bogus" in cli("serve", "--bogus", status=2).stderr
+    cli("--token-file", "", "serve", "--address", socket_path, status=2, timeout=30)
 
 
 def test_private_daemons_ignore_the_access_variables(socket_path):

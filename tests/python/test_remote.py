@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -328,6 +329,28 @@ def test_credentials_come_from_arguments_or_the_environment(guarded, monkeypatch
     with tl.connect() as remote:
         assert np.array_equal(remote.get("x").numpy(), noise(3 * MIB))
         wait_until(lambda: [of["name"] for of in remote.stats()["clients"]] == ["cam"])
+
+
+def test_a_certificate_outranks_the_variable_and_an_empty_one_is_refused(guarded, monkeypatch):
+    address, credentials = guarded
+    monkeypatch.setenv("TENSORLEND_TLS", "0")
+    with tl.connect(address, **credentials) as remote:
+        assert remote.list() == []
+    monkeypatch.setenv("TENSORLEND_TOKEN_FILE", "")
+    with pytest.raises(ValueError, match="TENSORLEND_TOKEN_FILE is empty"):
+        tl.connect(address, **credentials | {"token": None})
+
+
+def test_after_tls_a_process_does_not_sit_out_the_two_seconds_that_grpc_would(guarded):
+    address, credentials = guarded
+    variables = {f"TENSORLEND_{name.upper()}": str(value) for name, value in credentials.items()}
+    code = "import time; tl.connect().list(); say(time.monotonic())"
+
+    def seconds_to_exit():
+        last_line = run(code, env=os.environ | variables | {"TENSORLEND_ADDRESS": address}).stdout
+        return time.monotonic() - float(last_line)
+
+    assert any(seconds_to_exit() < 2 for _ in range(5))
 
 
 def test_wrong_credentials_are_explained_and_not_shown(guarded, daemon, tmp_path, capfd):

@@ -17,6 +17,11 @@ TEST(Quote, KeepsLettersAndEscapesWhatSteersATerminal) {
   EXPECT_EQ(Quote("caméra"), "\"caméra\"");
   EXPECT_EQ(Quote("x\n\x1b[2J\""), R"("x\n\x1b[2J\"")");
   EXPECT_EQ(Quote("\xc2\x9b"), R"("\xc2\x9b")");
+  EXPECT_EQ(Quote("a\u2028"), R"("a\xe2\x80\xa8")");
+  const std::string reversal = {'\xe2', '\x80', '\xae'};
+  EXPECT_EQ(Quote(reversal), R"("\xe2\x80\xae")");
+  EXPECT_EQ(Printable(reversal), R"(\xe2\x80\xae)");
+  EXPECT_EQ(Quote("a…"), "\"a…\"");
   EXPECT_LT(Quote(std::string(kMiB, 'x')).size(), 300);
 }
 

@@ -205,5 +205,8 @@ def serve(
         "peer-timeout": peer_timeout,
         "replica-seconds": replica_seconds,
     }
+    for flag, value in values.items():
+        if value == "":
+            raise InvalidArgumentError(f"The value for --{flag} is empty. Give one, or None.")
     flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
     return Daemon(flags, shared=group is not None)
