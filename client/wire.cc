@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
@@ -21,8 +22,10 @@ namespace {
 
 // How often a waiting call looks at its deadline and checks for interrupts.
 constexpr int kWaitSliceMs = 100;
-// About the longest that a release waits to be sent.
+// About the longest that a release waits to be sent: after a lone call, and
+// after a run of calls, each of which carried the releases before it.
 constexpr int kCourierTickMs = 2;
+constexpr int kBusyCourierTickMs = 16;
 constexpr int kMaxReleasesPerFrame = 16 * 1024;
 constexpr int kMaxConvertsPerFrame = 256;
 
@@ -382,14 +385,18 @@ void Wire::WakeCourier() {
 
 void Wire::RunCourier() {
   Lock lock(mutex_);
-  while (failure_.ok()) {
+  int tick_ms = kCourierTickMs;
+  for (uint64_t seen_id = last_id_; failure_.ok();) {
+    const bool busy = last_id_ > std::exchange(seen_id, last_id_) + 1 &&
+                      writer_.queued_bytes() == 0;
+    tick_ms = busy ? std::min(2 * tick_ms, kBusyCourierTickMs) : kCourierTickMs;
     const bool asleep =
         !std::exchange(traffic_, false) && writer_.queued_bytes() == 0;
     courier_asleep_ = asleep;
     std::array<pollfd, 2> watches = {
         {{courier_bell_.get(), POLLIN, 0}, {socket_.get(), POLLIN, 0}}};
     lock.unlock();
-    poll(watches.data(), asleep ? 2 : 1, asleep ? -1 : kCourierTickMs);
+    poll(watches.data(), asleep ? 2 : 1, asleep ? -1 : tick_ms);
     eventfd_t rings = 0;
     if (watches[0].revents != 0) eventfd_read(watches[0].fd, &rings);
     lock.lock();

@@ -47,14 +47,16 @@ class Block {
   void set_state(State state) { state_ = state; }
 
   // Counts the block against a quota until it is freed.
-  void set_charge(Charge charge) { charge_ = std::move(charge); }
+  void set_charge(Charge charge) {
+    if (!charge.empty()) charge_ = std::make_unique<Charge>(std::move(charge));
+  }
 
  private:
   Pool& pool_;
   uint64_t id_;
   Extent extent_;
   std::byte* data_;
-  Charge charge_;
+  std::unique_ptr<Charge> charge_;  // Apart, as most blocks have none.
   State state_ = State::kFresh;
   bool tainted_ = false;
 };

@@ -43,6 +43,8 @@ class Charge {
   // Moves some of the bytes to a charge of their own.
   Charge Split(uint64_t bytes);
 
+  bool empty() const { return account_ == nullptr; }
+
  private:
   Charge(AccountPtr account, uint64_t bytes)
       : account_(std::move(account)), bytes_(bytes) {}

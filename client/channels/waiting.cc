@@ -112,7 +112,7 @@ void Spinner::Record(bool paid_off) {
   // A failure wastes as much time as a dozen or more successes save.
   const uint32_t last = backoff_.load(kRelaxed);
   const uint32_t next =
-      paid_off ? last * 31 / 32 : std::min((2 * last) + 16, kMaxBackoff);
+      paid_off ? last * 31 / 32 : std::min((2 * last) + 48, kMaxBackoff);
   backoff_.store(next, kRelaxed);
   if (!paid_off) waits_to_skip_.store(next, kRelaxed);
 }
