@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -45,6 +46,38 @@ bool IsPlain(std::string_view text) {
          !has("\xd8", 0x9c, 0x9c) && !has("\xe2\x80", 0x8e, 0x8f) &&
          !has("\xe2\x80", 0xa8, 0xae) && !has("\xe2\x81", 0xa6, 0xa9);
 }
+
+// Follows a parse without building a tree. The parser's own callback takes time
+// in the square of the number of objects in an array.
+struct DepthGauge final : nlohmann::json::json_sax_t {
+  bool start_object(size_t /*size*/) override { return Descend(1); }
+  bool start_array(size_t /*size*/) override { return Descend(1); }
+  bool end_object() override { return Descend(-1); }
+  bool end_array() override { return Descend(-1); }
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(int64_t /*value*/) override { return true; }
+  bool number_unsigned(uint64_t /*value*/) override { return true; }
+  bool number_float(double /*value*/, const std::string& /*text*/) override {
+    return true;
+  }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+  bool key(std::string& /*value*/) override { return true; }
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& /*error*/) override {
+    return false;
+  }
+
+  bool Descend(int levels) {
+    depth += levels;
+    deepest = std::max(deepest, depth);
+    return true;
+  }
+
+  int depth = 0;
+  int deepest = 0;
+};
 
 }  // namespace
 
@@ -92,26 +125,17 @@ absl::Status CheckMeta(std::string_view json) {
         "tensor.",
         json.size(), kMaxMetaBytes));
   }
-  using Json = nlohmann::json;
-  int deepest = 0;
-  const Json parsed = Json::parse(
-      json,
-      [&](int depth, Json::parse_event_t event, Json&) {
-        if (event == Json::parse_event_t::object_start ||
-            event == Json::parse_event_t::array_start) {
-          deepest = std::max(deepest, depth + 1);
-        }
-        return deepest <= kMaxMetaDepth;
-      },
-      /*allow_exceptions=*/false);
+  DepthGauge gauge;
+  const bool valid = nlohmann::json::sax_parse(json, &gauge);
+  const int deepest = gauge.deepest;
   if (deepest > kMaxMetaDepth) {
     return absl::InvalidArgumentError(
         absl::StrFormat("The metadata is nested %d deep; the limit is %d.",
                         deepest, kMaxMetaDepth));
   }
-  // The parser forgives a byte order mark and stops at a NUL; others do not.
-  if (!parsed.is_object() || json.front() == '\xef' ||
-      json.find('\0') != std::string_view::npos) {
+  // The parser stops at a NUL; others do not.
+  if (!valid || !absl::StripLeadingAsciiWhitespace(json).starts_with('{') ||
+      absl::StrContains(json, '\0')) {
     return absl::InvalidArgumentError(
         absl::StrFormat("The metadata %s is not a JSON object.", Quote(json)));
   }
