@@ -1,10 +1,10 @@
 add_library(tensorlend_client STATIC
   channels/attachment.cc channels/channel.cc channels/inbound.cc channels/local_endpoints.cc
   channels/outbound.cc channels/port.cc channels/requester.cc channels/source.cc
-  channels/stock.cc channels/waiting.cc brief_mutex.cc placement.cc
-  bundle.cc client.cc connection.cc fetch.cc fork_lock.cc lease.cc link.cc publish.cc
-  reaper.cc segment.cc tensor.cc tensor_copy.cc wire.cc)
-target_sources(tensorlend_client PRIVATE describe.cc)
+  channels/stock.cc channels/waiting.cc
+  brief_mutex.cc bundle.cc client.cc connection.cc describe.cc fetch.cc fork_lock.cc lease.cc
+  link.cc placement.cc publish.cc reaper.cc segment.cc tensor.cc tensor_copy.cc
+  wire.cc wire_courier.cc wire_fork.cc)
 add_library(tensorlend::client ALIAS tensorlend_client)
 target_include_directories(tensorlend_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -4,15 +4,12 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
-#include <algorithm>
-#include <array>
 #include <cerrno>
 #include <chrono>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_format.h"
-#include "client/background_thread.h"
 #include "client/reaper.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -22,26 +19,11 @@ namespace {
 
 // How often a waiting call looks at its deadline and checks for interrupts.
 constexpr int kWaitSliceMs = 100;
-// About the longest that a release waits to be sent: after a lone call, and
-// after a run of calls, each of which carried the releases before it.
-constexpr int kCourierTickMs = 2;
-constexpr int kBusyCourierTickMs = 16;
 constexpr int kMaxReleasesPerFrame = 16 * 1024;
 constexpr int kMaxConvertsPerFrame = 256;
 
-absl::Status DaemonGone() {
-  return absl::UnavailableError(
-      "The connection to the daemon was lost. Existing views stay valid, and "
-      "the next call reconnects.");
-}
-
 absl::Status ErrorOf(const v1::Error& error) {
   return {static_cast<absl::StatusCode>(error.code()), error.message()};
-}
-
-void Poll(int fd, int events, int timeout_ms) {
-  pollfd watch = {.fd = fd, .events = static_cast<int16_t>(events)};
-  poll(&watch, 1, timeout_ms);
 }
 
 }  // namespace
@@ -50,6 +32,17 @@ Patience Uninterrupted(absl::Duration time) {
   static const absl::NoDestructor<std::function<absl::Status()>> go_on(
       [] { return absl::OkStatus(); });
   return {.deadline = Now() + time, .check = go_on.get()};
+}
+
+absl::Status Wire::DaemonGone() {
+  return absl::UnavailableError(
+      "The connection to the daemon was lost. Existing views stay valid, and "
+      "the next call reconnects.");
+}
+
+void Wire::Poll(int events) const {
+  pollfd watch = {.fd = socket_.get(), .events = static_cast<int16_t>(events)};
+  poll(&watch, 1, kWaitSliceMs);
 }
 
 Wire::Wire(UniqueFd socket, absl::Status failure)
@@ -79,7 +72,7 @@ absl::StatusOr<Reply> Wire::Call(v1::ClientFrame& request, Patience patience) {
   Send(request);
 
   absl::Status status;
-  while (status.ok()) {
+  for (bool late = false; status.ok();) {
     if (failure_.ok() && slot.suspender != nullptr) {
       status = Suspend(lock, slot, patience.deadline);
     } else if (failure_.ok()) {
@@ -94,7 +87,9 @@ absl::StatusOr<Reply> Wire::Call(v1::ClientFrame& request, Patience patience) {
       status = (*patience.check)();
       lock.lock();
     }
-    if (status.ok() && !slot.reply.has_value() && Now() > patience.deadline) {
+    // One more look: it may be this process that was stopped.
+    if (status.ok() && !slot.reply.has_value() && Now() > patience.deadline &&
+        std::exchange(late, true)) {
       status = absl::DeadlineExceededError(
           "The daemon does not answer. It may be stopped or overloaded.");
     }
@@ -121,7 +116,7 @@ void Wire::Progress(Lock& lock, Slot& slot) {
     // The daemon may be waiting for us to read before it reads more.
     const int events = reading_ ? POLLOUT : POLLOUT | POLLIN;
     lock.unlock();
-    Poll(socket, events, kWaitSliceMs);
+    Poll(events);
     lock.lock();
     Flush();
     if (!reading_ && failure_.ok()) {
@@ -367,107 +362,6 @@ void Wire::Close() {
   SendOutbox();  // Device memory that is not released is quarantined.
   Fail(DaemonGone());
   socket_.Reset();
-}
-
-void Wire::WakeCourier() {
-  traffic_ = true;
-  if (std::exchange(courier_asleep_, false)) {
-    eventfd_write(courier_bell_.get(), 1);
-  }
-  if (courier_bell_.valid() || !failure_.ok()) return;
-  courier_bell_.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!courier_bell_.valid()) return;
-  if (!StartBackgroundThread(
-          [self = shared_from_this()] { self->RunCourier(); })) {
-    courier_bell_.Reset();  // Releases go unbatched until a thread can start.
-  }
-}
-
-void Wire::RunCourier() {
-  Lock lock(mutex_);
-  int tick_ms = kCourierTickMs;
-  for (uint64_t seen_id = last_id_; failure_.ok();) {
-    const bool busy = last_id_ > std::exchange(seen_id, last_id_) + 1 &&
-                      writer_.queued_bytes() == 0;
-    tick_ms = busy ? std::min(2 * tick_ms, kBusyCourierTickMs) : kCourierTickMs;
-    const bool asleep =
-        !std::exchange(traffic_, false) && writer_.queued_bytes() == 0;
-    courier_asleep_ = asleep;
-    std::array<pollfd, 2> watches = {
-        {{courier_bell_.get(), POLLIN, 0}, {socket_.get(), POLLIN, 0}}};
-    lock.unlock();
-    poll(watches.data(), asleep ? 2 : 1, asleep ? -1 : tick_ms);
-    eventfd_t rings = 0;
-    if (watches[0].revents != 0) eventfd_read(watches[0].fd, &rings);
-    lock.lock();
-    courier_asleep_ = false;
-    if (asleep) {
-      // Wait one tick: a request may yet take the outbox, and the thread that
-      // is waiting for a response should be the one to read it.
-      traffic_ = true;
-      continue;
-    }
-    SendOutbox();
-    Flush();
-    for (ssize_t received = 1; received > 0 && !reading_ && failure_.ok();) {
-      received = reader_.Fill(socket_.get(), MSG_DONTWAIT);
-      Receive(received, errno);
-    }
-  }
-}
-
-bool Wire::SendFork() {
-  std::array<int, 2> pair = {};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair.data()) != 0) {
-    return false;
-  }
-  child_socket_.Reset(pair[0]);
-  v1::ClientFrame frame;
-  frame.mutable_fork();
-  Send(frame, UniqueFd(pair[1]));
-  // The kernel must have it before the fork: this process may die right after.
-  const Instant deadline = Now() + absl::Seconds(5);
-  while (failure_.ok() && writer_.queued_bytes() > 0 && Now() < deadline) {
-    Poll(socket_.get(), POLLOUT, kWaitSliceMs);
-    Flush();
-  }
-  return writer_.queued_bytes() == 0;
-}
-
-void Wire::BeforeFork(bool has_views) {
-  mutex_.lock();
-  if (has_views && failure_.ok() && !SendFork()) {
-    // Both processes keep this socket and release nothing, so the holds last
-    // until both are done with their views.
-    for (const auto& [id, slot] : slots_) {
-      if (!slot->reply.has_value()) outbox_.add_cancel(id);
-    }
-    SendOutbox();
-    Fail(DaemonGone());
-  }
-}
-
-void Wire::AfterForkInParent() {
-  child_socket_.Reset();
-  mutex_.unlock();
-}
-
-std::shared_ptr<Wire> Wire::AfterForkInChild() {
-  std::shared_ptr<Wire> child;
-  if (!failure_.ok()) {
-    child = std::make_shared<Wire>(std::move(socket_), failure_);
-  } else if (child_socket_.valid()) {
-    child = std::make_shared<Wire>(std::move(child_socket_));
-  } else {
-    child = std::make_shared<Wire>(UniqueFd(), DaemonGone());
-  }
-  socket_.Reset();
-  child_socket_.Reset();
-  courier_bell_.Reset();
-  writer_ = FrameWriter();
-  for (const auto& [id, segment] : segments_) segment->AfterForkInChild();
-  segments_.clear();
-  return child;
 }
 
 }  // namespace tensorlend::internal

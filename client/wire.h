@@ -97,6 +97,10 @@ class Wire : public std::enable_shared_from_this<Wire> {
     std::optional<Reply> reply;
   };
 
+  static absl::Status DaemonGone();
+  // Waits a short while for any of these events on the socket.
+  void Poll(int events) const;
+
   // All but RunCourier need the lock.
   void Send(v1::ClientFrame& frame, UniqueFd fd = {});
   void SendOutbox();
