@@ -26,16 +26,11 @@ absl::StatusOr<Kind> Expect(absl::StatusOr<Value> value, std::string_view key) {
                           : "a single tensor, not a bundle"));
 }
 
-absl::Status CheckTimeout(absl::Duration timeout) {
-  return internal::ReadSeconds("timeout", absl::ToDoubleSeconds(timeout))
-      .status();
-}
-
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(ConnectOptions options) {
   TL_RETURN_IF_ERROR(internal::CheckLabel("client name", options.name));
-  TL_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  TL_RETURN_IF_ERROR(internal::CheckTime("timeout", options.timeout));
   if (options.address.empty()) {
     options.address = internal::Environment("TENSORLEND_ADDRESS");
   }
@@ -78,7 +73,7 @@ absl::StatusOr<Tensor> Client::Empty(absl::Span<const int64_t> shape,
   internal::TensorState state = {.origin = link_->origin()};
   TL_ASSIGN_OR_RETURN(state.view.spec,
                       internal::MakeSpec(dtype, shape, device));
-  TL_RETURN_IF_ERROR(CheckTimeout(timeout));
+  TL_RETURN_IF_ERROR(internal::CheckTime("timeout", timeout));
   if (link_->remote()) return internal::EmptyForCopy(*link_, std::move(state));
   TL_ASSIGN_OR_RETURN(const auto connection, link_->Connect());
   TL_ASSIGN_OR_RETURN(
@@ -111,7 +106,7 @@ absl::StatusOr<Value> Client::Take(std::string_view key,
 absl::StatusOr<Bundle> Client::Run(std::string_view model, const Value& inputs,
                                    const RunOptions& options) {
   TL_RETURN_IF_ERROR(internal::CheckKey(model));
-  TL_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  TL_RETURN_IF_ERROR(internal::CheckTime("timeout", options.timeout));
   v1::ClientFrame frame;
   v1::RunRequest& request = *frame.mutable_run();
   request.set_model(model);

@@ -23,6 +23,11 @@ absl::StatusOr<Spec> ReadSpec(const v1::Tensor& tensor);
 // Refuses negative times and NaN. `what` names the field in the error.
 absl::StatusOr<absl::Duration> ReadSeconds(std::string_view what,
                                            double seconds);
+inline absl::Status CheckTime(std::string_view what, absl::Duration time) {
+  return time >= absl::ZeroDuration()
+             ? absl::OkStatus()
+             : ReadSeconds(what, absl::ToDoubleSeconds(time)).status();
+}
 
 absl::Status CheckMemberNames(absl::Span<const std::string_view> names);
 

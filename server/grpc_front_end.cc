@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "server/grpc_channels.h"
 #include "server/grpc_reactors.h"
-#include "server/grpc_take.h"
+#include "server/grpc_streams.h"
 #include "tensorlend/v1/service.grpc.pb.h"
 
 namespace tensorlend::internal {

@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "common/bounds.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
@@ -75,106 +74,6 @@ class Reactor : public Base {
 };
 
 using UnaryReactor = Reactor<grpc::ServerUnaryReactor>;
-
-class SessionReactor final
-    : public Reactor<grpc::ServerWriteReactor<v1::OpenSessionResponse>> {
- public:
-  SessionReactor(ReactorContext context, const v1::OpenSessionRequest& request)
-      : Reactor(context) {
-    OnLoop([this, &request] {
-      const absl::StatusOr<SessionId> id =
-          call().OpenSession(Session::Kind::kStream, request.client_name());
-      if (!id.ok()) return Conclude(id.status());
-      response_.set_session(*id);
-      StartWrite(&response_);
-    });
-  }
-
-  void OnCancel() override {
-    OnLoop([this] {
-      if (response_.session() != 0) Conclude(absl::CancelledError());
-    });
-  }
-
- private:
-  v1::OpenSessionResponse response_;
-};
-
-class UploadReactor final
-    : public Reactor<grpc::ServerReadReactor<v1::UploadRequest>> {
- public:
-  UploadReactor(ReactorContext context, v1::UploadResponse& response)
-      : Reactor(context), response_(response) {
-    StartRead(&request_);
-  }
-
-  void OnReadDone(bool ok) override {
-    const bool first = !std::exchange(started_, true);
-    if (!ok && IsCancelled()) return Conclude(absl::CancelledError());
-    if (first != (ok && request_.has_put())) {
-      return Conclude(absl::InvalidArgumentError(
-          "An upload has `put` in its first message, and in no other."));
-    }
-    if (!ok) return OnLoop([this] { Publish(); });
-    if (!first) return Consume();
-    OnLoop([this] {
-      call().Stage(std::move(*request_.mutable_put()), /*streamed=*/true,
-                   [this](const absl::Status& status) {
-                     status.ok() ? Consume() : Conclude(status);
-                   });
-    });
-  }
-
- private:
-  void Consume() {
-    Payload& payload = call().payload();
-    if (request_.data().size() > payload.remaining()) {
-      return Conclude(absl::InvalidArgumentError(absl::StrFormat(
-          "The upload has at least %d bytes more than its tensors take.",
-          request_.data().size() - payload.remaining())));
-    }
-    const absl::Status status = payload.Write(request_.data());
-    status.ok() ? StartRead(&request_) : Conclude(status);
-  }
-
-  void Publish() {
-    const absl::StatusOr<v1::PutResponse> put = call().Publish();
-    if (put.ok()) response_.set_ref(put->ref());
-    Conclude(put.status());
-  }
-
-  v1::UploadRequest request_;
-  v1::UploadResponse& response_;
-  bool started_ = false;
-};
-
-class DownloadReactor final
-    : public Reactor<grpc::ServerWriteReactor<v1::DownloadResponse>> {
- public:
-  DownloadReactor(ReactorContext context, const v1::DownloadRequest& request)
-      : Reactor(context) {
-    OnLoop([this, &request] {
-      call().Get(request.get(), /*by_copy=*/true,
-                 [this](absl::StatusOr<v1::Value> value) {
-                   if (!value.ok()) return Conclude(value.status());
-                   *response_.mutable_value() = *std::move(value);
-                   StartWrite(&response_);
-                 });
-    });
-  }
-
-  void OnWriteDone(bool ok) override {
-    if (!ok) return Conclude(absl::CancelledError());
-    if (call().payload().remaining() == 0) return Conclude(absl::OkStatus());
-    response_.clear_value();
-    const absl::Status status =
-        call().payload().Read(kMiB, *response_.mutable_data());
-    status.ok() ? StartWrite(&response_) : Conclude(status);
-  }
-
- private:
-  v1::DownloadResponse response_;
-};
 
 }  // namespace tensorlend::internal
 

@@ -1,19 +1,141 @@
-#ifndef TENSORLEND_SERVER_GRPC_TAKE_H_
-#define TENSORLEND_SERVER_GRPC_TAKE_H_
+// The reactors of the streaming methods.
+#ifndef TENSORLEND_SERVER_GRPC_STREAMS_H_
+#define TENSORLEND_SERVER_GRPC_STREAMS_H_
 
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "server/grpc_reactors.h"
 
 namespace tensorlend::internal {
 
+class SessionReactor final
+    : public Reactor<grpc::ServerWriteReactor<v1::OpenSessionResponse>> {
+ public:
+  SessionReactor(ReactorContext context, const v1::OpenSessionRequest& request)
+      : Reactor(context) {
+    OnLoop([this, &request] {
+      const absl::StatusOr<SessionId> id =
+          call().OpenSession(Session::Kind::kStream, request.client_name());
+      if (!id.ok()) return Conclude(id.status());
+      response_.set_session(*id);
+      StartWrite(&response_);
+    });
+  }
+
+  void OnCancel() override {
+    OnLoop([this] {
+      if (response_.session() != 0) Conclude(absl::CancelledError());
+    });
+  }
+
+ private:
+  v1::OpenSessionResponse response_;
+};
+
+class UploadReactor final
+    : public Reactor<grpc::ServerReadReactor<v1::UploadRequest>> {
+ public:
+  UploadReactor(ReactorContext context, v1::UploadResponse& response)
+      : Reactor(context), response_(response) {
+    StartRead(&request_);
+  }
+
+  void OnReadDone(bool ok) override {
+    const bool first = !std::exchange(started_, true);
+    if (!ok && IsCancelled()) return Conclude(absl::CancelledError());
+    if (first != (ok && request_.has_put())) {
+      return Conclude(absl::InvalidArgumentError(
+          "An upload has `put` in its first message, and in no other."));
+    }
+    if (!ok) return OnLoop([this] { Publish(); });
+    if (!first) return Consume();
+    OnLoop([this] {
+      call().Stage(std::move(*request_.mutable_put()), /*streamed=*/true,
+                   [this](const absl::Status& status) {
+                     status.ok() ? Consume() : Conclude(status);
+                   });
+    });
+  }
+
+ private:
+  void Consume() {
+    Payload& payload = call().payload();
+    if (request_.data().size() > payload.remaining()) {
+      return Conclude(absl::InvalidArgumentError(absl::StrFormat(
+          "The upload has at least %d bytes more than its tensors take.",
+          request_.data().size() - payload.remaining())));
+    }
+    const absl::Status status = payload.Write(request_.data());
+    status.ok() ? StartRead(&request_) : Conclude(status);
+  }
+
+  void Publish() {
+    const absl::StatusOr<v1::PutResponse> put = call().Publish();
+    if (put.ok()) response_.set_ref(put->ref());
+    Conclude(put.status());
+  }
+
+  v1::UploadRequest request_;
+  v1::UploadResponse& response_;
+  bool started_ = false;
+};
+
+// Writes a value's description, and then its bytes.
+template <typename Base, typename Response>
+class SendingReactor : public Reactor<Base> {
+ public:
+  using Reactor<Base>::Reactor;
+
+  void OnWriteDone(bool ok) override {
+    if (!ok) return this->Conclude(absl::CancelledError());
+    Payload& payload = this->call().payload();
+    if (payload.remaining() == 0) return OnSent();
+    response_.clear_value();
+    const absl::Status status = payload.Read(kMiB, *response_.mutable_data());
+    status.ok() ? this->StartWrite(&response_) : this->Conclude(status);
+  }
+
+ protected:
+  // `get` must outlive the call.
+  void Send(const v1::GetRequest& get) {
+    this->OnLoop([this, &get] {
+      this->call().Get(get, /*by_copy=*/true,
+                       [this](absl::StatusOr<v1::Value> value) {
+                         if (!value.ok()) return this->Conclude(value.status());
+                         *response_.mutable_value() = *std::move(value);
+                         this->StartWrite(&response_);
+                       });
+    });
+  }
+
+  virtual void OnSent() = 0;
+
+ private:
+  Response response_;
+};
+
+class DownloadReactor final
+    : public SendingReactor<grpc::ServerWriteReactor<v1::DownloadResponse>,
+                            v1::DownloadResponse> {
+ public:
+  DownloadReactor(ReactorContext context, const v1::DownloadRequest& request)
+      : SendingReactor(context) {
+    Send(request.get());
+  }
+
+ protected:
+  void OnSent() override { Conclude(absl::OkStatus()); }
+};
+
 // Downloads a value that is taken, and ends well only once that is confirmed.
 // GrpcCall undoes a take that ends in any other way.
 class TakeReactor final
-    : public Reactor<
-          grpc::ServerBidiReactor<v1::TakeRequest, v1::TakeResponse>> {
+    : public SendingReactor<
+          grpc::ServerBidiReactor<v1::TakeRequest, v1::TakeResponse>,
+          v1::TakeResponse> {
  public:
-  explicit TakeReactor(ReactorContext context) : Reactor(context) {
+  explicit TakeReactor(ReactorContext context) : SendingReactor(context) {
     StartRead(&request_);
   }
 
@@ -27,31 +149,17 @@ class TakeReactor final
     }
     if (!first) return Conclude(absl::OkStatus());
     request_.mutable_get()->set_take(true);
-    OnLoop([this] {
-      call().Get(request_.get(), /*by_copy=*/true,
-                 [this](absl::StatusOr<v1::Value> value) {
-                   if (!value.ok()) return Conclude(value.status());
-                   *response_.mutable_value() = *std::move(value);
-                   StartWrite(&response_);
-                 });
-    });
+    Send(request_.get());
   }
 
-  void OnWriteDone(bool ok) override {
-    if (!ok) return Conclude(absl::CancelledError());
-    if (call().payload().remaining() == 0) return StartRead(&request_);
-    response_.clear_value();
-    const absl::Status status =
-        call().payload().Read(kMiB, *response_.mutable_data());
-    status.ok() ? StartWrite(&response_) : Conclude(status);
-  }
+ protected:
+  void OnSent() override { StartRead(&request_); }
 
  private:
   v1::TakeRequest request_;
-  v1::TakeResponse response_;
   bool started_ = false;
 };
 
 }  // namespace tensorlend::internal
 
-#endif  // TENSORLEND_SERVER_GRPC_TAKE_H_
+#endif  // TENSORLEND_SERVER_GRPC_STREAMS_H_

@@ -80,14 +80,6 @@ absl::Status CheckPublishable(const Block& block, bool writable) {
   return absl::OkStatus();
 }
 
-// Nothing signals that a replica has lost its last view, and a pull under way
-// may leave one.
-bool MayEvictLater(Peers& peers, Device device) {
-  v1::StatsResponse stats;
-  peers.AddTo(stats);
-  return stats.waiters() > 0 || peers.replicas().AnyOn(device);
-}
-
 }  // namespace
 
 Handlers::Handlers(EventLoop& loop, const Options& options)
@@ -104,7 +96,7 @@ Handlers::Handlers(EventLoop& loop, const Options& options)
                         .recall =
                             [this](Device device) {
                               return channels_->Recall(device) ||
-                                     MayEvictLater(*peers_, device);
+                                     peers_->MayEvictLater(device);
                             },
                         .evict =
                             [this](Device device, const Account* account) {

@@ -248,9 +248,7 @@ CallId Models::Run(Request request, Done<Result> done) {
   RunJob& started = *job;
   const CallId call = runs_.Start(std::move(job));
   started.set_timer(loop_.At(Now() + timeout, [this, call, timeout] {
-    runs_.Cancel(call, absl::DeadlineExceededError(
-                           absl::StrFormat("The run did not end within %g s.",
-                                           absl::ToDoubleSeconds(timeout))));
+    runs_.Cancel(call, RunTimedOut(timeout));
   }));
   return call;
 }

@@ -7,6 +7,7 @@
 #include "client/channels/waiting.h"
 #include "client/publish.h"
 #include "client/remote/remote_endpoint.h"
+#include "common/channels/errors.h"
 #include "common/channels/options.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -17,11 +18,7 @@ namespace tensorlend {
 namespace {
 
 using internal::ChannelAccess;
-
-absl::Status CheckTime(std::string_view what, absl::Duration time) {
-  if (time >= absl::ZeroDuration()) return absl::OkStatus();
-  return internal::ReadSeconds(what, absl::ToDoubleSeconds(time)).status();
-}
+using internal::CheckTime;
 
 absl::Status CheckSend(const Value& value, const SendOptions& options) {
   TL_RETURN_IF_ERROR(CheckTime("timeout", options.timeout));
@@ -128,8 +125,7 @@ absl::Status Message::Reply(const absl::Status& error) {
 absl::Status Message::Answer(const Value* value, const absl::Status& error,
                              const SendOptions& options) {
   if (!std::exchange(receipt_.wants_reply, false)) {
-    return absl::FailedPreconditionError(
-        "The message is not a request, or has had its reply.");
+    return internal::NotARequest();
   }
   absl::Status status = source_->Reply(receipt_, value, error, options);
   receipt_.wants_reply = !status.ok();

@@ -4,9 +4,8 @@
 #include <ranges>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_format.h"
+#include "common/channels/errors.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -147,8 +146,7 @@ absl::StatusOr<bool> Inbound::TryTake(std::optional<Message>& out,
   TL_ASSIGN_OR_RETURN(const std::shared_ptr<Source>* source, ClaimAny(ticket));
   if (source == nullptr) {
     if (!ended) return false;
-    return absl::OutOfRangeError(
-        absl::StrFormat("The stream on %s has ended.", Quote(channel_)));
+    return EndOfStream(channel_);
   }
   Source::Contents contents;
   absl::Status status = (*source)->Unpack(ticket, contents);
@@ -201,9 +199,7 @@ absl::Status Inbound::WhyNothing(absl::Duration timeout) {
   for (const std::shared_ptr<Source>& source : sources_) {
     if (!source->ring().IsSound(place_.lane)) return DamagedRing();
   }
-  return absl::DeadlineExceededError(
-      absl::StrFormat("No message came on %s within %s.", Quote(channel_),
-                      absl::FormatDuration(timeout)));
+  return NoMessage(channel_, timeout);
 }
 
 absl::Status Inbound::TakeFirst(std::optional<Message>& out,

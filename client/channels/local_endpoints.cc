@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/channels/inbound.h"
 #include "client/channels/requester.h"
+#include "common/channels/errors.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -76,9 +77,7 @@ class Local : public Interface {
   }
 
   absl::Status CheckOpen() const {
-    return closed_
-               ? absl::UnavailableError("This end of the channel is closed.")
-               : absl::OkStatus();
+    return closed_ ? EndIsClosed() : absl::OkStatus();
   }
 
   absl::StatusOr<std::shared_ptr<End>> Reattach() {

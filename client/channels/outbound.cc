@@ -1,16 +1,14 @@
 #include "client/channels/outbound.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_format.h"
 #include "client/publish.h"
 #include "client/recycler.h"
+#include "common/channels/errors.h"
 #include "common/messages.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -18,15 +16,12 @@ namespace {
 // How often a wait for memory looks at whether its sender is still open.
 constexpr absl::Duration kRestockSlice = absl::Milliseconds(250);
 
-// Whether `count` more messages would fit in every lane that blocks.
-bool HasRoomFor(const Ring& ring, Seq last, uint32_t count) {
-  for (uint32_t lane = 0, end = ring.census.lanes(); lane < end; ++lane) {
-    const Rule rule = ring.RuleOf(lane);
-    if (rule.open && !rule.lossy &&
-        last + count > ring.lanes[lane].cursor + rule.capacity)
-      return false;
-  }
-  return true;
+// All of a manifest but its tensors.
+void Label(Manifest& manifest, std::string_view meta,
+           const Enclosures& enclosures) {
+  manifest.is_request = enclosures.on_request != nullptr;
+  manifest.reply_to = enclosures.reply_to;
+  manifest.meta = meta;
 }
 
 }  // namespace
@@ -104,9 +99,9 @@ absl::StatusOr<Tensor> Outbound::Empty(Spec spec, absl::Duration timeout) {
   return TensorState::Wrap(std::move(state));
 }
 
-absl::StatusOr<bool> Outbound::HasRoom() {
+absl::StatusOr<bool> Outbound::HasRoom(uint32_t count) {
   TL_RETURN_IF_ERROR(Check());
-  const bool room = writer_->HasRoom();
+  const bool room = writer_->HasRoom(count);
   if (writer_->saw_damage()) return DamagedRing();
   if (writer_->last() == kMaxSeq - 1) {
     return absl::ResourceExhaustedError(
@@ -117,9 +112,8 @@ absl::StatusOr<bool> Outbound::HasRoom() {
 
 absl::StatusOr<bool> Outbound::Admit() {
   const std::scoped_lock lock(mutex_);
-  TL_ASSIGN_OR_RETURN(const bool room, HasRoom());
-  if (!room ||
-      (admitted_ > 0 && !HasRoomFor(ring(), writer_->last(), admitted_ + 1))) {
+  TL_ASSIGN_OR_RETURN(const bool room, HasRoom(admitted_ + 1));
+  if (!room) {
     turned_away_ |= admitted_ > 0;
     return false;
   }
@@ -131,13 +125,6 @@ void Outbound::Dismiss() {
   const std::scoped_lock lock(mutex_);
   --admitted_;
   if (std::exchange(turned_away_, false)) RingSelf();
-}
-
-absl::Status Outbound::NoRoom(const Deadline& deadline) const {
-  return absl::DeadlineExceededError(absl::StrFormat(
-      "The channel %s had no room within %s: a receiver or group is at its "
-      "capacity, or there is none and the backlog is full.",
-      Quote(channel_), absl::FormatDuration(deadline.timeout())));
 }
 
 absl::Status Outbound::Place(Items& items, const SendOptions& options,
@@ -158,7 +145,7 @@ absl::Status Outbound::Place(Items& items, const SendOptions& options,
   if (costly) {
     TL_ASSIGN_OR_RETURN(parcel.admitted,
                         Await(deadline, [this] { return Admit(); }));
-    if (!parcel.admitted) return NoRoom(deadline);
+    if (!parcel.admitted) return NoRoom(channel_, deadline.timeout());
   }
   return CopyIn(*link_, options.stream, absl::MakeSpan(items),
                 [&](absl::Span<Item* const> homeless) {
@@ -205,13 +192,7 @@ absl::Status Outbound::Gather(const Items& items, Manifest& manifest,
     if (item.lease->state() == Lease::State::kFresh)
       TL_RETURN_IF_ERROR(item.lease->Flush());
   }
-  if (parcel.parts.size() > kMaxMessageBlocks) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("The bundle is in %d separate shared blocks; the limit "
-                        "for a message is "
-                        "%d. Put it, and send its ref in the metadata.",
-                        parcel.parts.size(), kMaxMessageBlocks));
-  }
+  TL_RETURN_IF_ERROR(CheckMessageSize(parcel.parts.size()));
   return PinForeign(parcel);
 }
 
@@ -249,23 +230,15 @@ absl::Status Outbound::Seal(Manifest& manifest, Parcel& parcel,
   }
   ManifestBytes& bytes = parcel.description;
   EncodeManifest(manifest, bytes);
-  const bool fits = bytes.size() <= kDescriptionBytes;
-  if (fits && !parcel.parts.empty()) return absl::OkStatus();
-  if (bytes.size() > kMaxRequestBytes) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "The names and shapes in this message take %d bytes; the limit is %d.",
-        bytes.size(), kMaxRequestBytes));
+  if (bytes.size() <= kDescriptionBytes && !parcel.parts.empty()) {
+    return absl::OkStatus();
   }
+  TL_RETURN_IF_ERROR(CheckMessageSize(parcel.parts.size(), bytes.size()));
   // A message needs a lead even if it has no elements.
   TL_ASSIGN_OR_RETURN(std::shared_ptr<Lease> lead,
                       TakeBlock(Device{}, bytes.size(), deadline));
-  if (!fits) {
-    std::memcpy(lead->data(Access::kReadWrite), bytes.data(), bytes.size());
-    EncodeManifest({.kind = Manifest::kSpilled,
-                    .reply_to = manifest.reply_to,
-                    .parts = {{lead->slot(), lead->block()}}},
-                   bytes);
-  }
+  SpillIfLong(manifest.reply_to, {lead->slot(), lead->block()},
+              lead->data(Access::kReadWrite), bytes);
   parcel.parts.insert(parcel.parts.begin(), std::move(lead));
   return absl::OkStatus();
 }
@@ -299,9 +272,7 @@ bool Outbound::TrySendBuffer(const TensorState& buffer, std::string_view meta,
   const Lease* lease = buffer.lease.get();
   if (!IsOwnBuffer(lease) || lease->device() != Device{}) return false;
   Manifest manifest;
-  manifest.is_request = enclosures.on_request != nullptr;
-  manifest.reply_to = enclosures.reply_to;
-  manifest.meta = meta;
+  Label(manifest, meta, enclosures);
   manifest.parts.push_back({lease->slot(), lease->block()});
   manifest.members.emplace_back().spec = buffer.view.spec;
   ManifestBytes description;
@@ -318,9 +289,7 @@ absl::Status Outbound::Send(const Value* value, const SendOptions& options,
     return absl::OkStatus();
   }
   Manifest manifest;
-  manifest.is_request = enclosures.on_request != nullptr;
-  manifest.reply_to = enclosures.reply_to;
-  manifest.meta = options.meta;
+  Label(manifest, options.meta, enclosures);
   Items items;
   std::string error;
   if (value == nullptr) {
@@ -351,7 +320,8 @@ absl::Status Outbound::Send(const Value* value, const SendOptions& options,
   if (published.status() == absl::AbortedError("")) {
     return Send(value, options, deadline, enclosures);
   }
-  return published.ok() ? NoRoom(deadline) : published.status();
+  return published.ok() ? NoRoom(channel_, deadline.timeout())
+                        : published.status();
 }
 
 }  // namespace tensorlend::internal

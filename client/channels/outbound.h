@@ -56,13 +56,12 @@ class Outbound : public Attachment {
                                                    Deadline& deadline);
   absl::StatusOr<Stock::Taken> Restock(Device device, uint64_t size,
                                        Deadline& deadline);
-  absl::StatusOr<bool> HasRoom();
+  absl::StatusOr<bool> HasRoom(uint32_t count = 1);
   // A send copies or pins nothing until there is room for it, counting the
   // others that are under way. Otherwise a burst would fill the memory with
   // messages that cannot go, and leave none for replies.
   absl::StatusOr<bool> Admit();
   void Dismiss();
-  absl::Status NoRoom(const Deadline& deadline) const;
 
   // The steps of a send.
   absl::Status Place(Items& items, const SendOptions& options,

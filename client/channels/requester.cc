@@ -3,8 +3,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/channels/errors.h"
+#include "common/channels/options.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace tensorlend::internal {
 
@@ -16,17 +17,9 @@ absl::Status Requester::Enlist() {
         "The sender has its limit of %d requests in progress.", kMaxCapacity));
   }
   if (inbox_ == nullptr) {
-    v1::AttachRequest request;
-    request.set_inbox_of(id_);
-    v1::OpenReceiverRequest& receiver = *request.mutable_receiver();
-    receiver.set_channel(channel_);
-    // Only replies that nobody waits for can be this far behind, and a replier
-    // must never be held up.
-    receiver.set_capacity(kMaxCapacity);
-    receiver.set_overflow(v1::OVERFLOW_DROP_OLDEST);
     auto fresh =
         std::make_unique<Inbound>(link_, connection_, ReceiverOptions());
-    TL_RETURN_IF_ERROR(fresh->Open(request));
+    TL_RETURN_IF_ERROR(fresh->Open(AttachInbox(id_, channel_)));
     inbox_ = std::move(fresh);
   }
   ++enlisted_;
@@ -57,26 +50,18 @@ absl::Status Requester::AwaitReply(Pending& pending, Deadline& deadline) {
     done = ring().IsDone(ring().census, *pending.message);
   };
   const absl::FunctionRef<void()> patrol = look;
+  const auto attempt = [&]() -> absl::StatusOr<bool> {
+    // A receiver replies before it is done, so this look is the last.
+    absl::StatusOr<bool> sorted = Sort(pending);
+    if (!done || !sorted.ok() || *sorted) return sorted;
+    TL_RETURN_IF_ERROR(Check());
+    return absl::UnavailableError(WillHaveNoReply(channel_));
+  };
   Watcher* const inbox = inbox_.get();
-  TL_ASSIGN_OR_RETURN(const bool answered,
-                      Retry({{&inbox, 1}, &spinner_, &patrol}, deadline,
-                            [&]() -> absl::StatusOr<bool> {
-                              // A receiver replies before it is done, so this
-                              // look is the last.
-                              absl::StatusOr<bool> sorted = Sort(pending);
-                              if (!done || !sorted.ok() || *sorted)
-                                return sorted;
-                              TL_RETURN_IF_ERROR(Check());
-                              return absl::UnavailableError(absl::StrFormat(
-                                  "The request on %s will have no reply: it "
-                                  "was dropped, or its receiver "
-                                  "ended or let it go without one.",
-                                  Quote(channel_)));
-                            }));
-  if (answered) return absl::OkStatus();
-  return absl::DeadlineExceededError(
-      absl::StrFormat("No reply came on %s within %s.", Quote(channel_),
-                      absl::FormatDuration(deadline.timeout())));
+  TL_ASSIGN_OR_RETURN(
+      const bool answered,
+      Retry({{&inbox, 1}, &spinner_, &patrol}, deadline, attempt));
+  return answered ? absl::OkStatus() : NoReply(channel_, deadline.timeout());
 }
 
 absl::StatusOr<Value> Requester::Request(const Value& value,

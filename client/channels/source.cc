@@ -5,6 +5,7 @@
 
 #include "client/recycler.h"
 #include "common/backends.h"
+#include "common/channels/options.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -76,17 +77,17 @@ absl::Status Source::OpenValue(Manifest& manifest, Contents& out) {
 absl::Status Source::Unpack(Ticket& ticket, Contents& out) {
   ManifestBytes bytes;
   Manifest manifest;
-  absl::Status status = DecodeManifest(ring().descriptions[ticket.slot].bytes,
-                                       kDescriptionBytes, bytes, manifest);
-  out.reply_to = manifest.reply_to;
-  if (status.ok() && manifest.kind == Manifest::kSpilled) {
+  std::shared_ptr<Lease> lead;
+  const auto open_lead =
+      [&](const Manifest::Part& part) -> absl::StatusOr<const void*> {
     Device cpu;
-    TL_ASSIGN_OR_RETURN(const std::shared_ptr<Lease> lead,
-                        OpenPart(manifest.parts[0], cpu));
+    TL_ASSIGN_OR_RETURN(lead, OpenPart(part, cpu));
     if (cpu != Device{}) return DamagedRing();
-    status = DecodeManifest(lead->data(Access::kRead), lead->block().size,
-                            bytes, manifest);
-  }
+    return lead->data(Access::kRead);
+  };
+  absl::Status status = ReadManifest(ring().descriptions[ticket.slot],
+                                     open_lead, bytes, manifest);
+  out.reply_to = manifest.reply_to;
   if (!status.ok()) return status;
   if (manifest.kind == Manifest::kError) {
     out.error = DecodeError(manifest.meta);
@@ -110,12 +111,9 @@ absl::Status Source::SendReply(const Enclosures& enclosures, const Value* value,
                                const SendOptions& options) {
   std::unique_lock lock(replier_mutex_);
   if (replier_ == nullptr) {
-    v1::AttachRequest request;
-    request.set_inbox_of(id());
-    request.mutable_sender()->set_backlog(0);
     auto fresh = std::make_unique<Outbound>(place_.link, place_.connection,
                                             SenderOptions());
-    TL_RETURN_IF_ERROR(fresh->Open(request));
+    TL_RETURN_IF_ERROR(fresh->Open(AttachReplier(id())));
     replier_ = std::move(fresh);
   }
   lock.unlock();

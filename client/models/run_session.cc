@@ -3,7 +3,6 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "absl/synchronization/notification.h"
 #include "client/tensor_state.h"
 #include "common/cuda/fence.h"
@@ -100,9 +99,7 @@ absl::StatusOr<Bundle> RunSession(Client& client, Ort::Session& session,
       session, internal::Signature(session), std::move(views), options.outputs,
       immutable, run_options, scratch);
   if (!result.ok() && watchdog.fired()) {
-    return absl::DeadlineExceededError(
-        absl::StrFormat("The run did not end within %g s.",
-                        absl::ToDoubleSeconds(options.timeout)));
+    return internal::RunTimedOut(options.timeout);
   }
   TL_RETURN_IF_ERROR(result.status());
 

@@ -82,12 +82,8 @@ void SaveTensor(const Tensor& tensor, const nb::bytes& path) {
 
 void SaveBundle(const nb::dict& tensors, std::string meta,
                 const nb::bytes& path) {
-  std::vector<Bundle::Member> members;
-  for (const auto [name, tensor] : tensors) {
-    members.emplace_back(Text("member name", name),
-                         nb::cast<const Tensor&>(tensor));
-  }
-  SaveValue(Bundle(std::move(members), "", std::move(meta)), path);
+  const auto bundle = std::get<Bundle>(ValueFromPython(tensors));
+  SaveValue(Bundle({bundle.begin(), bundle.end()}, "", std::move(meta)), path);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "client/fork_lock.h"
 #include "client/suspender.h"
+#include "common/channels/errors.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -68,8 +69,7 @@ void Ledger::Remove(const v1::Settlement& known) {
 }
 
 absl::Status RemoteEndpoint::CheckOpen() const {
-  return closed_ ? absl::UnavailableError("This end of the channel is closed.")
-                 : absl::OkStatus();
+  return closed_ ? EndIsClosed() : absl::OkStatus();
 }
 
 absl::Status RemoteEndpoint::Explain(const absl::Status& status) const {

@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "absl/strings/cord.h"
-#include "absl/strings/str_format.h"
 #include "client/channels/waiting.h"
 #include "client/remote/remote_endpoint.h"
+#include "common/channels/errors.h"
 #include "common/channels/manifest.h"
 #include "common/text.h"
 
@@ -178,9 +178,7 @@ class RemoteReceiver final : public ReceiverImpl {
       return endpoint_.Explain(status);
     }
     if (values.empty()) {
-      return absl::OutOfRangeError(
-          absl::StrFormat("The stream on %s has ended.",
-                          Quote(endpoint_.request().receiver().channel())));
+      return EndOfStream(endpoint_.request().receiver().channel());
     }
     return HandOver(end, response, std::move(values));
   }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "absl/strings/cord.h"
+#include "absl/strings/str_format.h"
 #include "common/bounds.h"
 #include "common/cuda/identity.h"
 #include "common/status.h"
@@ -91,7 +92,8 @@ absl::Status ReadMember(Reader& reader, Manifest& out) {
   if (record.part >= out.parts.size()) return DamagedRing();
   const uint64_t size = out.parts[record.part].block.size;
   const bool fits = record.byte_offset <= size &&
-                    member.spec.nbytes <= size - record.byte_offset;
+                    member.spec.nbytes <= size - record.byte_offset &&
+                    record.byte_offset % ItemAlignment(member.spec.dtype) == 0;
   return fits ? absl::OkStatus() : DamagedRing();
 }
 
@@ -177,6 +179,41 @@ absl::Status DecodeManifest(const void* shared, uint64_t limit,
   }
   return reader.Text(header.meta_size, out.meta) ? absl::OkStatus()
                                                  : DamagedRing();
+}
+
+absl::Status ReadManifest(
+    const Ring::Description& slot,
+    absl::FunctionRef<absl::StatusOr<const void*>(const Manifest::Part&)>
+        open_lead,
+    ManifestBytes& bytes, Manifest& out) {
+  TL_RETURN_IF_ERROR(DecodeManifest(slot.bytes, kDescriptionBytes, bytes, out));
+  if (out.kind != Manifest::kSpilled) return absl::OkStatus();
+  const Manifest::Part lead = out.parts[0];
+  TL_ASSIGN_OR_RETURN(const void* memory, open_lead(lead));
+  TL_RETURN_IF_ERROR(DecodeManifest(memory, lead.block.size, bytes, out));
+  return out.kind == Manifest::kSpilled ? DamagedRing() : absl::OkStatus();
+}
+
+absl::Status CheckMessageSize(size_t blocks, size_t manifest_bytes) {
+  if (blocks > kMaxMessageBlocks) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "The bundle is in %d separate shared blocks; the limit for a message "
+        "is %d. Put it, and send its ref in the metadata.",
+        blocks, kMaxMessageBlocks));
+  }
+  if (manifest_bytes <= kMaxRequestBytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "The names and shapes in this message take %d bytes; the limit is %d.",
+      manifest_bytes, kMaxRequestBytes));
+}
+
+void SpillIfLong(Seq reply_to, const Manifest::Part& lead, std::byte* memory,
+                 ManifestBytes& bytes) {
+  if (bytes.size() <= kDescriptionBytes) return;
+  std::memcpy(memory, bytes.data(), bytes.size());
+  EncodeManifest(
+      {.kind = Manifest::kSpilled, .reply_to = reply_to, .parts = {lead}},
+      bytes);
 }
 
 void Describe(Ring::Description& slot, const ManifestBytes& bytes) {

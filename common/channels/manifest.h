@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/channels/ring.h"
 #include "common/layout.h"
@@ -56,10 +57,28 @@ using ManifestBytes = absl::InlinedVector<char, kDescriptionBytes>;
 void EncodeManifest(const Manifest& manifest, ManifestBytes& out);
 
 // Copies the manifest at `shared`, which is followed by at least `limit` bytes,
-// to `bytes`, and reads that. Fails with DataLoss unless each member lies
-// within its part and each slot exists. Does not check names or metadata.
+// to `bytes`, and reads that. Fails with DataLoss unless each member lies,
+// aligned, within its part and each slot exists. Does not check names or
+// metadata.
 absl::Status DecodeManifest(const void* shared, uint64_t limit,
                             ManifestBytes& bytes, Manifest& out);
+
+// The same for the manifest of a slot, wherever that is. `open_lead` returns
+// the memory of the part that it has spilled to, which must be on the CPU. Sets
+// `out.reply_to`, if it can, even on failure.
+absl::Status ReadManifest(
+    const Ring::Description& slot,
+    absl::FunctionRef<absl::StatusOr<const void*>(const Manifest::Part&)>
+        open_lead,
+    ManifestBytes& bytes, Manifest& out);
+
+// Fails if a message is in too many blocks, or its manifest is too long.
+absl::Status CheckMessageSize(size_t blocks, size_t manifest_bytes = 0);
+
+// If `bytes` are too long for a slot, moves them to `memory`, which is that of
+// `lead`, and leaves in their place a manifest that points there.
+void SpillIfLong(Seq reply_to, const Manifest::Part& lead, std::byte* memory,
+                 ManifestBytes& bytes);
 
 // Writes `bytes` to a slot, leaving alone the cache lines that have them.
 void Describe(Ring::Description& slot, const ManifestBytes& bytes);

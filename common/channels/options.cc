@@ -54,4 +54,23 @@ Rule RuleOf(const v1::OpenReceiverRequest& request) {
           request.overflow() == v1::OVERFLOW_DROP_OLDEST};
 }
 
+v1::AttachRequest AttachInbox(uint64_t owner, std::string_view channel) {
+  v1::AttachRequest request;
+  request.set_inbox_of(owner);
+  v1::OpenReceiverRequest& receiver = *request.mutable_receiver();
+  receiver.set_channel(channel);
+  // Only replies that nobody waits for can be this far behind, and a replier
+  // must never be held up.
+  receiver.set_capacity(kMaxCapacity);
+  receiver.set_overflow(v1::OVERFLOW_DROP_OLDEST);
+  return request;
+}
+
+v1::AttachRequest AttachReplier(uint64_t owner) {
+  v1::AttachRequest request;
+  request.set_inbox_of(owner);
+  request.mutable_sender()->set_backlog(0);
+  return request;
+}
+
 }  // namespace tensorlend::internal

@@ -18,6 +18,10 @@ absl::Status CheckAttach(const v1::AttachRequest& request);
 uint32_t BacklogOf(const v1::OpenSenderRequest& request);
 Rule RuleOf(const v1::OpenReceiverRequest& request);
 
+// The two ends of the inbox through which the sender `owner` has its replies.
+v1::AttachRequest AttachInbox(uint64_t owner, std::string_view channel);
+v1::AttachRequest AttachReplier(uint64_t owner);
+
 }  // namespace tensorlend::internal
 
 #endif  // TENSORLEND_COMMON_CHANNELS_OPTIONS_H_

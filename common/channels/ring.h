@@ -409,10 +409,12 @@ class BasicRingWriter {
     return ours;
   }
 
-  // Whether every lane that blocks can have one more message.
-  bool HasRoom() {
-    if (last_ >= block_at_ || ring_.rules_version.load() != version_) Survey();
-    return last_ < block_at_;
+  // Whether every lane that blocks can have `count` more messages.
+  bool HasRoom(uint32_t count = 1) {
+    if (last_ + count > block_at_ || ring_.rules_version.load() != version_) {
+      Survey();
+    }
+    return last_ + count <= block_at_;
   }
 
   // Makes a slot that the sender holds a part of the next message.

@@ -93,4 +93,9 @@ absl::StatusOr<RunResult> RunInScratch(
                                 : scratch.failure();
 }
 
+absl::Status RunTimedOut(absl::Duration timeout) {
+  return absl::DeadlineExceededError(absl::StrFormat(
+      "The run did not end within %g s.", absl::ToDoubleSeconds(timeout)));
+}
+
 }  // namespace tensorlend::internal

@@ -9,6 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/onnx/scratch.h"
 #include "common/onnx/signature.h"
 
@@ -37,6 +38,8 @@ absl::StatusOr<RunResult> RunInScratch(
     std::vector<NamedView> inputs, const std::vector<std::string>& outputs,
     absl::FunctionRef<bool(size_t input)> may_alias,
     const Ort::RunOptions& options, Scratch& scratch);
+
+absl::Status RunTimedOut(absl::Duration timeout);
 
 }  // namespace tensorlend::internal
 

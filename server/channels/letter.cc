@@ -1,10 +1,8 @@
 #include "server/channels/letter.h"
 
-#include <cstring>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_format.h"
 #include "common/backends.h"
 #include "common/bounds.h"
 #include "common/messages.h"
@@ -53,9 +51,6 @@ absl::StatusOr<ValuePtr> ReadValue(const Manifest& manifest,
     if (value->bundle) tensor.name = member.name;
     tensor.spec = member.spec;
     if (tensor.spec.nbytes == 0) continue;
-    if (member.byte_offset % ItemAlignment(tensor.spec.dtype) != 0) {
-      return DamagedRing();
-    }
     tensor.block = blocks[member.part];
     tensor.byte_offset = member.byte_offset;
     if (tensor.spec.device != Device{} ||
@@ -88,19 +83,9 @@ absl::StatusOr<Parcel> Parcel::Pack(Letter letter) {
       if (part == parcel.blocks_.size()) parcel.blocks_.push_back(tensor.block);
     }
   }
-  if (parcel.blocks_.size() > kMaxMessageBlocks) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "The bundle is in %d separate blocks; the limit for a message is %d. "
-        "Put it, and send its ref in the metadata.",
-        parcel.blocks_.size(), kMaxMessageBlocks));
-  }
   const size_t size =
       parcel.Encode(std::vector<uint32_t>(parcel.blocks_.size())).size();
-  if (size > kMaxRequestBytes) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "The names and shapes in this message take %d bytes; the limit is %d.",
-        size, kMaxRequestBytes));
-  }
+  TL_RETURN_IF_ERROR(CheckMessageSize(parcel.blocks_.size(), size));
   if (size > kDescriptionBytes || parcel.blocks_.empty()) {
     parcel.lead_bytes_ = size;
   }
@@ -136,12 +121,8 @@ ManifestBytes Parcel::Encode(const std::vector<uint32_t>& slots) const {
 
 ManifestBytes Parcel::Describe(const std::vector<uint32_t>& slots) const {
   ManifestBytes bytes = Encode(slots);
-  if (bytes.size() <= kDescriptionBytes) return bytes;
-  std::memcpy(blocks_[0]->data(), bytes.data(), bytes.size());
-  EncodeManifest({.kind = Manifest::kSpilled,
-                  .reply_to = letter_.reply_to,
-                  .parts = {PartOf(slots[0], *blocks_[0])}},
-                 bytes);
+  SpillIfLong(letter_.reply_to, PartOf(slots[0], *blocks_[0]),
+              blocks_[0]->data(), bytes);
   return bytes;
 }
 
@@ -150,18 +131,18 @@ absl::Status ReadLetter(Outlet& outlet, uint32_t row, const Ticket& ticket,
   if (ticket.slot >= outlet.census().slots()) return DamagedRing();
   ManifestBytes bytes;
   Manifest manifest;
-  absl::Status status =
-      DecodeManifest(outlet.ring().descriptions[ticket.slot].bytes,
-                     kDescriptionBytes, bytes, manifest);
-  out.reply_to = manifest.reply_to;
   const Seq seq = ticket.claim.seq;
-  if (status.ok() && manifest.kind == Manifest::kSpilled) {
-    TL_ASSIGN_OR_RETURN(const BlockPtr lead,
-                        PinPart(outlet, row, seq, manifest.parts[0]));
+  BlockPtr lead;
+  const auto open_lead =
+      [&](const Manifest::Part& part) -> absl::StatusOr<const void*> {
+    TL_ASSIGN_OR_RETURN(lead, PinPart(outlet, row, seq, part));
     if (lead->device() != Device{}) return DamagedRing();
-    status = DecodeManifest(lead->data(), lead->extent().size, bytes, manifest);
-  }
-  if (!status.ok() || manifest.kind == Manifest::kSpilled) return DamagedRing();
+    return lead->data();
+  };
+  const absl::Status status = ReadManifest(
+      outlet.ring().descriptions[ticket.slot], open_lead, bytes, manifest);
+  out.reply_to = manifest.reply_to;
+  if (!status.ok()) return DamagedRing();
   out.is_request = manifest.is_request;
   if (manifest.kind == Manifest::kError) {
     out.error = DecodeError(manifest.meta);

@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <ranges>
 
-#include "absl/strings/str_format.h"
 #include "common/bounds.h"
+#include "common/channels/errors.h"
+#include "common/channels/options.h"
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -156,10 +157,7 @@ CallId Proxies::Send(Key key, Parcel parcel, Instant start,
         } else if (Now() < start + timeout) {
           return start + timeout;
         } else {
-          done(absl::DeadlineExceededError(absl::StrFormat(
-              "The channel %s had no room within %s: a receiver or group is at "
-              "its capacity, or there is none and the backlog is full.",
-              Quote(sender->channel()), absl::FormatDuration(timeout))));
+          done(NoRoom(sender->channel(), timeout));
         }
         return std::nullopt;
       });
@@ -168,11 +166,7 @@ CallId Proxies::Send(Key key, Parcel parcel, Instant start,
 absl::Status Proxies::OpenInbox(Key key) {
   TL_ASSIGN_OR_RETURN(const auto sender, Find(senders_, key));
   if (sender->inbox.has_value()) return absl::OkStatus();
-  v1::AttachRequest request;
-  request.set_inbox_of(key.second);
-  // A replier must never be held up.
-  request.mutable_receiver()->set_capacity(kMaxCapacity);
-  request.mutable_receiver()->set_overflow(v1::OVERFLOW_DROP_OLDEST);
+  const v1::AttachRequest request = AttachInbox(key.second, sender->channel());
   TL_ASSIGN_OR_RETURN(const Channels::Found found,
                       handlers_.channels().Attach(key.first, request));
   sender->inbox.emplace(handlers_.channels(), found);
@@ -236,15 +230,8 @@ CallId Proxies::AwaitReply(Key key, RingEntry request, Instant start,
                 start + timeout,
                 now + std::clamp(now - start, kShortPatrol, kLongPatrol));
           }
-          const std::string channel = Quote(sender->channel());
-          status = over ? absl::AbortedError(absl::StrFormat(
-                              "The request on %s will have no reply: it was "
-                              "dropped, or its receiver ended or let it go "
-                              "without one.",
-                              channel))
-                        : absl::DeadlineExceededError(absl::StrFormat(
-                              "No reply came on %s within %s.", channel,
-                              absl::FormatDuration(timeout)));
+          status = over ? absl::AbortedError(WillHaveNoReply(sender->channel()))
+                        : NoReply(sender->channel(), timeout);
         }
         sender->replies.erase(request.seq);
         if (stop.ok() && reply.has_value()) {

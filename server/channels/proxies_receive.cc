@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <ranges>
 
-#include "absl/strings/str_format.h"
+#include "common/channels/errors.h"
+#include "common/channels/options.h"
 #include "common/messages.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "server/channels/proxies.h"
 
 namespace tensorlend::internal {
@@ -90,9 +90,7 @@ CallId Proxies::Receive(const v1::ReceiveRequest& request,
           if (Now() < deadline) return deadline;
           if (batch.empty()) {
             status = receiver->CheckRings();
-            status.Update(absl::DeadlineExceededError(absl::StrFormat(
-                "No message came on %s within %s.", Quote(receiver->channel()),
-                absl::FormatDuration(timeout))));
+            status.Update(NoMessage(receiver->channel(), timeout));
           }
         }
         receiver->attempts.erase(request.attempt());
@@ -213,8 +211,7 @@ absl::StatusOr<Seq> Proxies::CheckRequest(Key key, uint64_t id) {
   const auto found = receiver->deliveries.find(id);
   if (found == receiver->deliveries.end() ||
       (found->second.duties & Claim::kReply) == 0) {
-    return absl::FailedPreconditionError(
-        "The message is not a request, or has had its reply.");
+    return NotARequest();
   }
   return found->second.receipt.ticket.claim.seq;
 }
@@ -226,9 +223,7 @@ absl::Status Proxies::Reply(Key key, uint64_t id, const Parcel& parcel,
   const ProxyReceiver::Receipt request = receiver.deliveries.at(id).receipt;
   const auto send = [&]() -> absl::Status {
     if (!receiver.repliers.contains(request.sender)) {
-      v1::AttachRequest attach;
-      attach.set_inbox_of(request.sender);
-      attach.mutable_sender()->set_backlog(0);
+      const v1::AttachRequest attach = AttachReplier(request.sender);
       TL_ASSIGN_OR_RETURN(const Channels::Found found,
                           handlers_.channels().Attach(key.first, attach));
       receiver.repliers.try_emplace(request.sender, handlers_.channels(),

@@ -60,6 +60,11 @@ class Peers {
   void Stop(const absl::Status& status);
 
   Replicas& replicas() { return replicas_; }
+  // Nothing signals that a replica has lost its last view, and a pull under way
+  // may leave one.
+  bool MayEvictLater(Device device) const {
+    return !waiting_.empty() || replicas_.AnyOn(device);
+  }
   // Adds to the waiters and the copied bytes too.
   void AddTo(v1::StatsResponse& stats) const;
 
