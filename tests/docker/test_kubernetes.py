@@ -4,11 +4,11 @@ import contextlib
 import os
 import re
 
+import manual
 import pytest
 from deployment import load
 from engine import DAEMON_IMAGE, Container, docker
 from machine import output
-from support import ROOT
 
 pytestmark = pytest.mark.timeout(180, func_only=True)
 
@@ -67,8 +67,8 @@ def start_daemon(stack, node, **placement):
 @pytest.fixture
 def cluster(compose, tmp_path):
     """A folder for the nodes' folders, with the Secret as the manual makes it."""
-    page = (ROOT / "docs" / "deployment.md").read_text()
-    output("sh", "-ec", re.search(r"mkdir credentials[^`]*", page)[0], cwd=tmp_path)
+    script = manual.example("docs/deployment.md", "mkdir credentials").code
+    output("sh", "-ec", script, cwd=tmp_path)
     return tmp_path
 
 

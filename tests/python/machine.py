@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import manual
 from support import ROOT, wait_until
 
 TOOLCHAIN = Path(sys.prefix).resolve()
@@ -103,6 +104,6 @@ class Machine:
         """Runs the README's example, with NumPy from the tests' packages."""
         for entry in Path(sysconfig.get_path("platlib")).glob("numpy*"):
             (self.site / entry.name).symlink_to(entry)
-        code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-        (self.directory / "job.py").write_text(code)
-        assert self.run("python", "job.py") == "{'camera': 1} 7.0\n"
+        (example,) = manual.examples("README.md", "python")
+        (self.directory / "job.py").write_text(example.code)
+        assert self.run("python", "job.py") == example.output != ""

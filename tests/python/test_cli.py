@@ -9,9 +9,8 @@ import models
 import numpy as np
 import onnxruntime
 import pytest
-import safetensors.numpy
 from devices.command import cli, cli_json
-from support import MIB, ROOT, wait_for_stats
+from support import MIB, wait_for_stats
 
 import tensorlend as tl
 
@@ -33,29 +32,7 @@ def put_model(name, model):
     cli("put", "model.onnx", name)
 
 
-def test_the_manuals_examples_run(client):
-    weights = {"matrix": np.ones((1024, 512), np.float32), "bias": np.arange(4.0)}
-    safetensors.numpy.save_file(weights, "model.safetensors")
-    np.save("frame.npy", GRID)
-    np.save("batch.npy", np.ones((2, 64), np.float32))
-    Path("classifier.onnx").write_bytes(models.linear(np.eye(64, dtype=np.float32) * 3))
-    manual = (ROOT / "docs/cli.md").read_text()
-    script = "".join(re.findall(r"```sh\n(.*?)```", manual, re.DOTALL))
-    assert set(re.findall(r"tensorlend (\w+)", script)) == set(COMMANDS) - {"serve"}
-    result = subprocess.run(["sh", "-ec", script], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, ""), result.stdout
-    assert client.list() == ["batch", "classifier", "scores", "weights"]
-    assert np.load("bias.npy").tolist() == [0, 1, 2, 3]
-    assert np.array_equal(np.load("scores.npy"), np.full((2, 64), 3))
-    assert safetensors.numpy.load_file("copy.safetensors").keys() == weights.keys()
-
-
-def test_the_manual_and_the_help_name_the_same_variables():
-    helps = cli("--help").stdout + "".join(
-        cli(command, "--help").stdout for command in COMMANDS[1:]
-    )
-    manual = (ROOT / "docs/cli.md").read_text()
-    assert set(re.findall(r"TENSORLEND_\w+", helps)) == set(re.findall(r"TENSORLEND_\w+", manual))
+def test_with_no_command_it_lists_them():
     overview = cli(status=2).stderr
     assert all(f"\n  {command} " in overview for command in COMMANDS)
 

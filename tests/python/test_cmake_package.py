@@ -1,13 +1,16 @@
 """An outside project builds against what `cmake --install` installs."""
 
 import platform
+import re
 import shutil
 import subprocess
 
+import manual
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import safetensors.numpy
 from machine import SYSTEM_PATH, TOOLCHAIN, output
 from support import ROOT
 
@@ -22,8 +25,11 @@ find_package(tensorlend 0.1 REQUIRED COMPONENTS ${components})
 add_executable(saver saver.cc)
 target_link_libraries(saver PRIVATE tensorlend::files tensorlend::remote)
 if(TARGET tensorlend::ort)
-  add_executable(ort_reader ort_reader.cc headers.cc)
+  add_executable(ort_reader ort_reader.cc)
   target_link_libraries(ort_reader PRIVATE tensorlend::ort)
+  add_executable(detector detector.cc)
+  target_link_libraries(detector PRIVATE tensorlend::files tensorlend::ort)
+  include(manual.cmake)
 endif()
 """
 SAVER = """
@@ -31,6 +37,20 @@ SAVER = """
 int main(int, char** argv) {
   auto bundle = tensorlend::Client::Connect().value().GetBundle(argv[1]);
   return tensorlend::Save(bundle.value(), argv[2]).ok() ? 0 : 1;
+}
+"""
+# Around the manual's examples, with what they take for granted.
+DETECTOR = """
+%s
+int main() {
+  {
+    %s
+    if (input.value().GetTensorData<float>()[2] != 2) return 1;
+  }
+  tensorlend::Client client = tensorlend::Client::Connect().value();
+  tensorlend::Bundle bundle = client.GetBundle("in").value();
+  %s
+  return ref.ok() && saved.ok() ? 0 : 2;
 }
 """
 MODEL = '<ir_version: 8, opset_import: ["": 17]> g (float[3] x) => (float[3] y) { y = Neg(x) }'
@@ -49,7 +69,11 @@ def configure(prefix, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(PROJECT)
     (tmp_path / "saver.cc").write_text(SAVER)
     headers = [f'#include "tensorlend/{h.name}"\n' for h in prefix.glob("include/tensorlend/*.h")]
-    (tmp_path / "headers.cc").write_text("".join(headers))
+    snippets = [manual.example(f"docs/{page}.md", "#include").code for page in ("cpp", "files")]
+    headers += [line for code in snippets for line in re.findall(r"#include.*\n", code)]
+    bodies = [re.sub(r"#include.*\n", "", code) for code in snippets]
+    (tmp_path / "detector.cc").write_text(DETECTOR % ("".join(headers), *bodies))
+    (tmp_path / "manual.cmake").write_text(manual.example("docs/cpp.md", "find_package").code)
     shutil.copy(ROOT / "examples/ort_reader.cc", tmp_path)
     tools = TOOLCHAIN / "bin"
     command = [
@@ -88,11 +112,16 @@ def test_an_outside_project_runs_against_the_installed_daemon(
         try:
             with tl.connect(address, timeout=60) as client:
                 client.put({"x": np.arange(3, dtype=np.float32)}, "in")
+                client.put(np.arange(3, dtype=np.float32), "frame")
+                safetensors.numpy.save_file({"w": np.ones(2)}, tmp_path / "model.safetensors")
+                output("build/detector", **options)
+                assert list(client.get("weights")) == ["w"]
             output("build/ort_reader", "model.onnx", "in", "out", **options)
             output("build/saver", "out", "out.npz", **options)
         finally:
             daemon.terminate()
     assert np.load(tmp_path / "out.npz")["y"].tolist() == [0, -1, -2]
+    assert list(safetensors.numpy.load_file(tmp_path / "copy.safetensors")) == ["x"]
 
 
 def test_only_the_ort_component_needs_onnx_runtime(configure):

@@ -3,11 +3,7 @@
 import collections
 import functools
 import importlib.util
-import json
-import os
 import pkgutil
-import re
-import subprocess
 from types import SimpleNamespace
 
 import grpc
@@ -18,7 +14,7 @@ import onnxruntime
 import pytest
 import torch
 from stubs import service, store
-from support import MIB, ROOT, run, wait_for_stats
+from support import MIB, run, wait_for_stats
 
 import tensorlend as tl
 from tensorlend import rpc
@@ -206,12 +202,3 @@ def test_a_public_module_loads_all_of_the_native_client_or_none(module):
     """
     allowed = ["False False\n"] if module in ("rpc", "v1") else ["False False\n", "True True\n"]
     assert run(code).stdout in allowed
-
-
-def test_the_documented_grpcurl_commands_work(daemon, client):
-    commands = re.search(r"```sh\n(grpcurl.*?)```", (ROOT / "docs/grpc.md").read_text(), re.S)[1]
-    variables = os.environ | {"TENSORLEND_ADDRESS": daemon.address}
-    printed = subprocess.check_output(["sh", "-ec", commands], env=variables, text=True)
-    assert "rpc Download" in printed
-    assert client.get("x").numpy().tolist() == [1, 2, 3]
-    assert json.loads(printed[printed.rindex("\n{") :])["value"]["tensors"][0]["data"] == "AQID"

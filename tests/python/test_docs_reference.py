@@ -1,0 +1,82 @@
+"""The docs' links lead somewhere, and their tables name what the product has."""
+
+import inspect
+import re
+
+import manual
+import pytest
+from devices.command import cli
+from support import ROOT
+
+import tensorlend as tl
+
+
+def anchors(page):
+    """Returns those that GitHub makes of the headings."""
+    headings = re.findall(r"^#+ (.*)", manual.prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    return re.findall(r"\]\(([^):]+)\)", re.sub(r"`[^`]*`", "", manual.prose(page)))
+
+
+def table(page, heading):
+    """Returns the cells of each row of the tables under a heading, without their titles."""
+    rows = re.findall(r"^\|(.*)\|$(?!\n\|---)", manual.section(page, heading), re.M)
+    return [[cell.strip() for cell in row.split("|")] for row in rows if not row.startswith("---")]
+
+
+def variables(text):
+    return set(re.findall(r"TENSORLEND_\w+", text))
+
+
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_links_resolve(page):
+    for link in links(page):
+        path, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = [re.search(r"\((.*)\)", row[0])[1] for row in table("README.md", "Documentation")]
+    assert sorted(listed) == manual.PAGES[1:]
+
+
+def test_the_daemons_flags_defaults_and_variables_are_those_of_its_help():
+    documented = {
+        flag: row[1].strip("`")
+        for row in table("docs/daemon.md", "Running")
+        for flag in re.findall(r"--([\w-]+)", row[0])
+    }
+    entries = re.split(r"^ {10}--(?=\w)", cli("serve", "--help").stdout, flags=re.M)[1:]
+    helps = {entry.split()[0]: entry for entry in entries}
+    assert documented.keys() == helps.keys()
+    for flag, text in helps.items():
+        assert "TENSORLEND_" + flag.upper().replace("-", "_") in variables(text)
+        if default := re.search(r" \[(\w+)\] +\(Env", text):
+            assert documented[flag] == default[1]
+    arguments = {name.replace("_", "-") for name in inspect.signature(tl.serve).parameters}
+    assert helps.keys() ^ arguments == {"address", "model", "idle-seconds"}  # As python.md says.
+
+
+def test_the_commands_and_their_variables_are_those_of_the_help():
+    overview = cli("--help").stdout
+    commands = set(re.findall(r"^  (\w+)  ", overview, re.M))
+    rows = table("docs/cli.md", "The command line")
+    assert {name for row in rows for name in re.findall(r"`(\w+)`", row[0])} == commands
+    script = "".join(example.code for example in manual.examples("docs/cli.md"))
+    assert set(re.findall(r"tensorlend (\w+)", script)) == commands - {"serve"}
+    helps = overview + "".join(cli(name, "--help").stdout for name in commands - {"serve"})
+    pages = manual.text("docs/cli.md") + manual.section("docs/access.md", "The library over TCP")
+    assert variables(helps) == variables(pages)
+
+
+def test_every_exception_is_documented_with_its_builtin():
+    rows = table("docs/python.md", "Errors") + table("docs/files.md", "Errors")
+    bases = {row[0].strip("`"): set(re.findall(r"`(\w+)`", row[1])) for row in rows}
+    assert bases.keys() == {name for name in tl.__all__ if name.endswith("Error")} - {"Error"}
+    for name, builtins in bases.items():
+        assert builtins <= {base.__name__ for base in getattr(tl, name).__mro__}
