@@ -2,17 +2,26 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+import tensorlend as tl
+
 MIB = 1 << 20
 ROOT = Path(__file__).parents[2]
+
+# A shell's background job ignores Ctrl-C, and every process that a test starts would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _PRELUDE = """
 import os, signal, sys
@@ -20,6 +29,27 @@ import numpy as np
 import tensorlend as tl
 def say(*words): print(*words, flush=True)
 """
+
+
+def noise(size):
+    return np.random.default_rng(size).integers(0, 256, size, np.uint8)
+
+
+def number(n):
+    return np.array([n])
+
+
+def value_of(message):
+    return int(message.numpy()[0])
+
+
+def drain(receiver):
+    """Returns the numbers that are waiting."""
+    got = []
+    with contextlib.suppress(EOFError):
+        while tl.wait([receiver], 0):
+            got.append(value_of(receiver.recv(0)))
+    return got
 
 
 def wait_until(condition, timeout=30):
@@ -51,6 +81,35 @@ def process_state(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
         return "gone"
+
+
+def sleeping(thread_id):
+    """Whether it has stayed asleep for longer than it could be waiting for the GIL."""
+
+    def switches():
+        status = Path(f"/proc/{thread_id}/status").read_text()
+        return re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.M)[1]
+
+    before = switches()
+    time.sleep(0.02)
+    return process_state(thread_id) == "S" and switches() == before
+
+
+@contextlib.contextmanager
+def once_waiting(action, *args):
+    """Calls `action` on another thread, once this one has gone to sleep in the block."""
+    waiter = threading.get_native_id()
+
+    def act():
+        try:
+            wait_until(lambda: sleeping(waiter))
+        finally:
+            action(*args)
+
+    with ThreadPoolExecutor(1) as pool:
+        acted = pool.submit(act)
+        yield
+        acted.result()
 
 
 @contextlib.contextmanager

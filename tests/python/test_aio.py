@@ -10,9 +10,8 @@ import threading
 
 import numpy as np
 import pytest
-from support import MIB, Peer, run, serving, stopped, wait_for_stats
+from support import MIB, Peer, number, run, serving, stopped, value_of, wait_for_stats
 from test_channel_requests import SERVER
-from test_channels import number, value_of
 
 import tensorlend as tl
 
@@ -217,8 +216,9 @@ async def test_a_busy_task_lets_others_run(c):
     tx = await c.sender("c", backlog=0)
     await tx.send(number(0))
     other = asyncio.create_task(asyncio.sleep(0))
-    while not other.done():
+    for _ in range(100):
         await tx.send({})
+    assert other.done()
 
 
 @with_client

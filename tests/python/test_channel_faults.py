@@ -3,13 +3,24 @@
 import os
 import signal
 import threading
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB, Peer, churn, run, serving, stopped, wait_for_stats, wait_until
-from test_channels import drain, number, value_of
+from support import (
+    MIB,
+    Peer,
+    churn,
+    drain,
+    number,
+    once_waiting,
+    run,
+    serving,
+    sleeping,
+    stopped,
+    value_of,
+    wait_for_stats,
+    wait_until,
+)
 
 import tensorlend as tl
 
@@ -28,8 +39,8 @@ def test_what_a_killed_member_had_not_acknowledged_is_offered_again(client):
         tx.send(number(i))
     with Peer(WORKER) as worker:
         assert [worker.ask("recv") for _ in range(2)] == ["0 False", "1 False"]
-        threading.Timer(0.02, worker.kill).start()
-        message = survivor.recv()
+        with once_waiting(worker.kill):
+            message = survivor.recv()
     assert (value_of(message), message.seq, message.redelivered) == (1, 1, True)
     assert drain(survivor) == []
 
@@ -105,8 +116,8 @@ def test_a_killed_receiver_frees_its_sender_and_its_memory(client):
         tx.send(np.zeros(MIB))
         reader.hear()
         tx.send(np.zeros(MIB))
-        threading.Timer(0.02, reader.kill).start()
-        tx.send(np.zeros(MIB))
+        with once_waiting(reader.kill):
+            tx.send(np.zeros(MIB))
     wait_for_stats(client, used_bytes=0, leases=0)
     tx.close()
     assert client.stats()["channels"] == {}
@@ -228,18 +239,6 @@ def test_ends_reattach_after_the_daemon_restarts(socket_path):
         assert (value_of(message), message.seq, value_of(view)) == (9, 0, 1)
 
 
-def status_of(thread_id, field):
-    lines = Path(f"/proc/{thread_id}/status").read_text().splitlines()
-    return next(line.split()[1] for line in lines if line.startswith(field))
-
-
-def sleeping(thread_id):
-    """Whether it has stayed asleep for longer than it could be waiting for the GIL."""
-    before = status_of(thread_id, "voluntary_ctxt")
-    time.sleep(0.02)
-    return status_of(thread_id, "State") == "S" and status_of(thread_id, "voluntary_ctxt") == before
-
-
 def test_a_wait_sleeps_and_answers_ctrl_c(client):
     code = """
         rx = tl.connect().receiver("c")
@@ -304,8 +303,8 @@ def test_a_sender_waits_for_memory_and_the_error_names_who_has_it():
             views.append(rx.recv())
         with pytest.raises(MemoryError, match=r'views held by "tracker", \d+ bytes \(9'):
             tx.send(frame, timeout=0.05)
-        threading.Timer(0.02, views.clear).start()
-        tx.send(frame, timeout=30)
+        with once_waiting(views.clear):
+            tx.send(frame, timeout=30)
 
 
 def test_stock_counts_against_its_clients_quota(monkeypatch):
@@ -324,8 +323,7 @@ def test_closing_or_deleting_ends_a_wait_for_memory(error):
     with tl.serve(memory_limit="10MiB"), tl.connect() as client:
         tx, held = client.sender("c"), client.empty(8 * MIB, "uint8")
         end = tx.close if error is ConnectionError else lambda: client.delete_channel("c")
-        threading.Timer(0.05, end).start()
-        with pytest.raises(error):
+        with once_waiting(end), pytest.raises(error):
             tx.empty(held.nbytes, "uint8", timeout=None)
 
 

@@ -5,8 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import MIB, Peer, run, wait_for_stats, wait_until
-from test_channels import number, value_of
+from support import MIB, Peer, number, run, value_of, wait_for_stats, wait_until
 
 import tensorlend as tl
 

@@ -1,99 +1,22 @@
 """What a channel delivers, and to whom."""
 
-import random
 import threading
 
 import numpy as np
 import pytest
-import torch
-from support import MIB, Peer, wait_for_stats
+from support import (
+    MIB,
+    Peer,
+    drain,
+    number,
+    once_waiting,
+    sleeping,
+    value_of,
+    wait_for_stats,
+    wait_until,
+)
 
 import tensorlend as tl
-
-
-def number(n):
-    return np.array([n])
-
-
-def value_of(message):
-    return int(message.numpy()[0])
-
-
-def drain(receiver):
-    got = []
-    while tl.wait([receiver], 0):
-        try:
-            got.append(value_of(receiver.recv(0)))
-        except EOFError:
-            break
-    return got
-
-
-def test_a_buffer_reaches_another_process_with_no_copy(client):
-    code = """
-        with tl.connect(name="camera") as c, c.sender("frames") as tx:
-            for i in range(100):
-                frame = tx.empty((i % 7, 3), np.uint8)
-                frame.numpy()[:] = i
-                tx.send(frame, meta={"n": i})
-                assert frame.readonly == (i % 7 > 0)
-            tx.finish()
-            say(c.copied_bytes)
-    """
-    with client.receiver("frames") as rx, Peer(code) as camera:
-        for i, message in enumerate(rx):
-            assert (message.sender, message.seq, message.skipped) == ("camera", i, 0)
-            assert (message.shape, message.meta) == ((i % 7, 3), {"n": i})
-            assert (np.asarray(message) == i).all()
-            assert message.readonly
-            assert not message.redelivered
-        assert i == 99
-        assert camera.hear() == "0"
-    assert client.copied_bytes == 0
-
-
-def test_a_private_array_costs_one_copy_whatever_its_layout(client):
-    tx, rx = client.sender("c"), client.receiver("c")
-    array = np.arange(24, dtype=">f4").reshape(4, 6).T[::2]
-    tx.send(array)
-    np.testing.assert_array_equal(rx.recv().numpy(), array)
-    assert client.copied_bytes == array.nbytes
-
-
-def test_shapes_and_types_differ_from_message_to_message(client):
-    chance = random.Random(5)
-    tx, rx = client.sender("c"), client.receiver("c")
-    kept = []
-    for i in range(400):
-        shape = [chance.choice([0, 1, 2, 3, 50]) for _ in range(chance.randrange(4))]
-        shape += [1] * chance.choice([0, 0, 40])
-        array = np.full(shape, i).astype(chance.choice(["bool", "u1", "f2", "i8", "c16"]))
-        meta = {"pad": "x" * chance.choice([0, 100, 140, 200, 5000])}
-        tx.send(array, meta)
-        message = rx.recv(0)
-        assert message.meta == meta
-        kept = [*kept[-20:], (message.numpy(), array)]
-        for got, sent in kept:
-            np.testing.assert_array_equal(got, sent, strict=True)
-
-
-def test_a_bundle_mixes_buffers_arrays_and_stored_values(client):
-    tx, rx = client.sender("c"), client.receiver("c")
-    buffer, shared = tx.empty(3, "int32"), client.get(client.put(np.arange(5)))
-    buffer.numpy()[:] = 9
-    tied, before = torch.ones(100), client.copied_bytes
-    members = {"buffer": buffer, "shared": shared, "a": tied, "b": tied, "none": np.ones((0, 6))}
-    tx.send(members | {f"w{i}": number(i) for i in range(400)}, {"k": 1})
-    message = rx.recv()
-    assert client.copied_bytes - before == 400 + 400 * 8
-    assert (list(message)[:5], message.meta, message.seq) == (list(members), {"k": 1}, 0)
-    assert message["buffer"].numpy().tolist() == [9, 9, 9]
-    assert message["shared"].data_ptr() == shared.data_ptr()
-    assert message["a"].data_ptr() == message["b"].data_ptr()
-    assert message["none"].shape == (0, 6)
-    assert value_of(message["w399"]) == 399
-    tx.send({})
-    assert len(rx.recv()) == 0
 
 
 def test_receivers_each_get_every_message_and_a_group_shares_them(client):
@@ -120,6 +43,7 @@ def test_a_full_receiver_holds_back_only_the_sender_that_filled_it(client):
     other.send(number(7), timeout=0)
     blocked = threading.Thread(target=tx.send, args=[number(2)])
     blocked.start()
+    wait_until(lambda: sleeping(blocked.native_id))
     got = [rx.recv(30) for _ in range(4)]
     blocked.join()
     assert sorted((m.sender, m.seq, value_of(m)) for m in got) == [
@@ -128,18 +52,6 @@ def test_a_full_receiver_holds_back_only_the_sender_that_filled_it(client):
         ("test", 2, 2),
         ("test#2", 0, 7),
     ]
-
-
-def test_views_count_only_against_memory(client):
-    tx, rx = client.sender("c"), client.receiver("c", capacity=1)
-    views = []
-    for i in range(40_000):  # More than a ring has slots.
-        tx.send(number(i), timeout=10)
-        views.append(rx.recv(0).numpy())
-    assert np.concatenate(views).tolist() == list(range(40_000))
-    del views
-    rx.close()
-    wait_for_stats(client, used_bytes=0, leases=0)
 
 
 def test_drop_oldest_never_holds_a_sender_back(client):
@@ -269,10 +181,8 @@ def test_recv_many_takes_what_is_there_or_lingers(client):
     assert [m.seq for m in rx.recv_many(4)] == [0, 1, 2, 3]
     assert [m.seq for m in rx.recv_many(4, linger=0.01)] == [4, 5]
     tx.send(number(6))
-    later = threading.Timer(0.02, tx.send, [number(7)])
-    later.start()
-    assert [m.seq for m in rx.recv_many(2, linger=None)] == [6, 7]
-    later.join()
+    with once_waiting(tx.send, number(7)):
+        assert [m.seq for m in rx.recv_many(2, linger=None)] == [6, 7]
     tx.send(number(8))
     tx.finish()
     assert [m.seq for m in rx.recv_many(2, linger=None)] == [8]
@@ -289,8 +199,8 @@ def test_wait_names_the_receivers_that_are_ready(client):
             input(), c.sender("c").finish()
     """
     with Peer(code) as peer:
-        threading.Timer(0.02, peer.tell).start()
-        assert tl.wait(receivers) == [receivers[1]]
+        with once_waiting(peer.tell):
+            assert tl.wait(receivers) == [receivers[1]]
         receivers[1].recv(0)
         peer.tell()
         assert tl.wait(receivers) == [receivers[2]]
@@ -332,71 +242,12 @@ def test_threads_share_a_sender_and_a_receiver(client):
     assert sorted(got) == list(range(2000))
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, np.asarray, torch.from_dlpack])
-def test_a_message_is_forwarded_and_put_with_no_copy(client, wrap):
-    first, second = client.sender("a"), client.sender("b")
-    with client.receiver("a") as middle, client.receiver("b", capacity=50) as last:
-        for i in range(50):
-            buffer = first.empty(MIB, "uint8")
-            buffer.numpy()[:] = i
-            first.send(buffer)
-            message = middle.recv()
-            second.send(wrap(message))
-            client.put(wrap(message), f"n{i % 2}")
-        del buffer, message
-        assert [set(last.recv(0).numpy()[::4096]) for _ in range(50)] == [{i} for i in range(50)]
-    assert [client.take(name).numpy().max() for name in ("n0", "n1")] == [48, 49]
-    assert client.copied_bytes == 0
-    wait_for_stats(client, used_bytes=0, leases=0)
-
-
-def test_a_message_moves_between_clients_of_one_process(daemon, client):
-    tx, rx = client.sender("a"), client.receiver("a")
-    with tl.connect(daemon.address) as other:
-        for i in range(50):
-            tx.send(number(i))
-            assert value_of(other.take(other.put(rx.recv()))) == i
-        assert other.copied_bytes == 0
-
-
-def test_a_buffer_can_be_sent_twice(client):
-    tx, rx = client.sender("c"), client.receiver("c")
-    buffer = tx.empty(1, "int64")
-    buffer.numpy()[0] = 5
-    tx.send(buffer)
-    tx.send(buffer)
-    del buffer
-    assert value_of(rx.recv()) == 5
-    for _ in range(40):
-        tx.empty(1, "int64").numpy()[0] = 0
-    assert drain(rx) == [5]
-
-
-def test_a_mutable_value_is_sent_as_it_was(client):
-    view = client.get(client.put(number(1), mutable=True), mode="r+")
-    tx, rx = client.sender("c"), client.receiver("c")
-    tx.send(view)
-    view.numpy()[0] = 2
-    assert drain(rx) == [1]
-
-
-def test_mode_c_gives_a_private_copy(client):
-    tx, copier, reader = client.sender("c"), client.receiver("c"), client.receiver("c")
-    tx.send({"x": np.ones(4)}, {"k": 1})
-    message = copier.recv(mode="c")
-    message["x"].torch().add_(1)
-    assert (message.seq, message.meta, client.copied_bytes) == (0, {"k": 1}, 64)
-    assert reader.recv()["x"].numpy().tolist() == [1, 1, 1, 1]
-
-
 def test_deleting_a_group_frees_its_messages_and_its_sender(client):
     member, tx = client.receiver("c", group="g", capacity=1), client.sender("c")
     other = client.receiver("c")
     tx.send(number(0))
-    blocked = threading.Thread(target=tx.send, args=[number(1)])
-    blocked.start()
-    client.delete_channel("c", "g")
-    blocked.join()
+    with once_waiting(client.delete_channel, "c", "g"):
+        tx.send(number(1))
     with pytest.raises(KeyError, match="deleted"):
         member.recv()
     with pytest.raises(KeyError, match='no group named "g"'):
@@ -410,10 +261,10 @@ def test_deleting_a_channel_ends_its_waits_and_keeps_its_views(client):
     tx, rx = client.sender("c"), client.receiver("c", group="g")
     tx.send(number(4))
     view = rx.recv()
-    threading.Timer(0.02, client.delete_channel, ["c"]).start()
-    for call in (rx.recv, lambda: tx.send(number(1))):
-        with pytest.raises(KeyError, match="deleted"):
-            call()
+    with once_waiting(client.delete_channel, "c"), pytest.raises(KeyError, match="deleted"):
+        rx.recv()
+    with pytest.raises(KeyError, match="deleted"):
+        tx.send(number(1))
     with pytest.raises(KeyError, match='no channel named "c"'):
         client.delete_channel("c")
     client.sender("c").send(number(5))
@@ -424,8 +275,7 @@ def test_deleting_a_channel_ends_its_waits_and_keeps_its_views(client):
 def test_closing_ends_a_wait_in_another_thread(client):
     first, second = client.receiver("c"), client.receiver("c")
     for rx, closed in [(first, first), (second, client)]:
-        threading.Timer(0.02, closed.close).start()
-        with pytest.raises(ConnectionError, match="closed"):
+        with once_waiting(closed.close), pytest.raises(ConnectionError, match="closed"):
             rx.recv()
 
 

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ import onnx
 import onnx.parser
 import pytest
 from PIL import ExifTags, Image
+from support import process_state, wait_until
 
 DEMO = [sys.executable, Path(__file__).parents[2] / "examples" / "image_pipeline" / "demo.py"]
 
@@ -170,17 +170,7 @@ def connected_stages(parent):
 
 
 def is_running(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    return process_state(pid) not in ("Z", "gone")
 
 
 @pytest.fixture
@@ -189,7 +179,7 @@ def running_demo():
     command = [*DEMO, "blue.png", "--size=32", "--timed-frames=1000000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         try:
-            wait_until(lambda: len(connected_stages(process.pid)) == 3)
+            wait_until(lambda: len(connected_stages(process.pid)) == 3, timeout=90)
             yield process, connected_stages(process.pid)
         finally:
             process.kill()

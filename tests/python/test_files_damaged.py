@@ -221,6 +221,7 @@ def test_mutated_files_load_or_fail_cleanly(client, path, monkeypatch, kind):
         for _ in range(rng.randint(1, 3)):
             at, piece = rng.randrange(len(data)), rng.choice([*pieces, rng.randbytes(1)])
             data[at : at + rng.choice([len(piece), len(piece), 0, 1])] = piece
+        path.unlink(missing_ok=True)  # Overwriting a file makes ext4 wait for the disk.
         path.write_bytes(data)
         try:
             value = client.take(client.put_file(path))

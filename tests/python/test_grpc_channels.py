@@ -8,9 +8,7 @@ import grpc
 import numpy as np
 import pytest
 from stubs import channel, message, service, store, uint8
-from support import MIB, wait_for_stats
-from test_channels import number, value_of
-from test_remote import noise
+from support import MIB, noise, number, value_of, wait_for_stats
 
 import tensorlend as tl
 from tensorlend import rpc

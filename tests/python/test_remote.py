@@ -5,7 +5,6 @@ import os
 import queue
 import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -14,8 +13,9 @@ import models
 import numpy as np
 import pytest
 from certificates import Authority
+from machine import mapped_files
 from stubs import service, store
-from support import MIB, Peer, run, stopped, wait_for_stats, wait_until
+from support import MIB, Peer, noise, run, stopped, wait_for_stats, wait_until
 
 import tensorlend as tl
 
@@ -32,10 +32,6 @@ def daemon():
 def remote(daemon):
     with tl.connect(daemon.tcp_address, name="far") as remote:
         yield remote
-
-
-def noise(size):
-    return np.random.default_rng(size).integers(0, 256, size, np.uint8)
 
 
 @pytest.mark.parametrize("size", [0, 5, MIB - 64, MIB, 4 * MIB + 1, 40 * MIB])
@@ -344,13 +340,18 @@ def test_a_certificate_outranks_the_variable_and_an_empty_one_is_refused(guarded
 def test_after_tls_a_process_does_not_sit_out_the_two_seconds_that_grpc_would(guarded):
     address, credentials = guarded
     variables = {f"TENSORLEND_{name.upper()}": str(value) for name, value in credentials.items()}
-    code = "import time; tl.connect().list(); say(time.monotonic())"
-
-    def seconds_to_exit():
-        last_line = run(code, env=os.environ | variables | {"TENSORLEND_ADDRESS": address}).stdout
-        return time.monotonic() - float(last_line)
-
-    assert any(seconds_to_exit() < 2 for _ in range(5))
+    code = """
+        import ctypes
+        tl.connect().list()
+        getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+        say(getenv(sys.argv[1].encode()).decode(), open("/proc/self/maps").read())
+    """
+    setting = "grpc.openssl_cleanup_timeout"
+    done = run(code, setting, env=os.environ | variables | {"TENSORLEND_ADDRESS": address})
+    assert (done.stdout.split()[0], done.stderr) == ("0", "")
+    # A release of gRPC that renamed the setting would wait again.
+    (library,) = [file for file in mapped_files(done.stdout) if file.name.startswith("libgrpc.")]
+    assert setting.encode() in library.read_bytes()
 
 
 def test_wrong_credentials_are_explained_and_not_shown(guarded, daemon, tmp_path, capfd):

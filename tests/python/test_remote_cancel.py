@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 
 import models
 import numpy as np
@@ -24,7 +25,7 @@ async def cancel_at_each_step(call):
         task = asyncio.ensure_future(call())
         for _ in range(steps):
             await asyncio.sleep(0)
-        threading.Event().wait(0.002 * (steps % 4))
+        time.sleep(0.002 * (steps % 4))
         task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await task

@@ -9,11 +9,21 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import test_aio
+import test_channel_contents
 import test_channel_requests
 import test_channels
-from support import MIB, Peer, serving, wait_for_stats, wait_until
-from test_channels import drain, number, value_of
-from test_remote import noise
+from support import (
+    MIB,
+    Peer,
+    drain,
+    noise,
+    number,
+    once_waiting,
+    serving,
+    value_of,
+    wait_for_stats,
+    wait_until,
+)
 
 import tensorlend as tl
 
@@ -38,7 +48,7 @@ def named(test):
 @pytest.mark.parametrize(
     "test",
     [
-        test_channels.test_shapes_and_types_differ_from_message_to_message,
+        test_channel_contents.test_shapes_and_types_differ_from_message_to_message,
         test_channels.test_receivers_each_get_every_message_and_a_group_shares_them,
         test_channels.test_the_backlog_waits_for_the_first_receiver_only,
         test_channels.test_a_backlog_of_zero_discards,
@@ -133,8 +143,8 @@ def test_wait_mixes_local_and_remote_receivers(remote, client):
         {n: client.sender(n) for n in "ab"},
     )
     for rx in receivers:
-        threading.Timer(0.05, tx[rx.channel].send, [number(1)]).start()
-        assert tl.wait(receivers) == [rx]
+        with once_waiting(tx[rx.channel].send, number(1)):
+            assert tl.wait(receivers) == [rx]
         rx.recv(0)
     wait_for_stats(client, waiters=0)
 
@@ -227,8 +237,7 @@ def test_ends_open_again_after_a_restart(socket_path):
     with serving(*flags) as first:
         remote = tl.connect(address, timeout=30)
         tx, rx = remote.sender("c"), remote.receiver("c")
-        threading.Timer(0.05, first.terminate).start()
-        with pytest.raises(ConnectionError):
+        with once_waiting(first.terminate), pytest.raises(ConnectionError):
             rx.recv()
         assert first.wait() == 0
     with remote, serving(*flags):

@@ -5,43 +5,21 @@ import os
 import numpy as np
 import pytest
 from cuda_driver import read
-from support import Peer, run, wait_for_stats
-
-COUNT = 1024
-
-# Queues a slow read of each frame on a stream of its own, and drops the view at once.
-READER = f"""
-    from cuda_driver import Cuda
-    cuda, rx, rounds = Cuda(), tl.connect().receiver("frames"), int(sys.argv[1])
-    stream, log = cuda.stream(), cuda.allocate(rounds * {COUNT} * 4)
-    say("ready")
-    for i in range(rounds):
-        frame = rx.recv(60)
-        cuda.work(0.2 if i == 1 else 0.002 * (i > 0), stream)
-        cuda.copy(log + i * frame.nbytes, frame.data_ptr(), frame.nbytes, stream)
-        if sys.argv[2] == "True":
-            frame.release_after(stream)
-        del frame
-    cuda.wait(stream)
-    seen = cuda.download(log, rounds * {COUNT}).reshape(rounds, -1)
-    say((seen != np.arange(rounds)[:, None]).any(axis=1).sum(), "wrong")
-    """
+from slow_streams import COUNT, ROUNDS, race
+from support import run, wait_for_stats
 
 
 @pytest.mark.parametrize("named_streams", [False, True])
 def test_every_message_matches_with_slow_work_on_both_sides(cuda, client, named_streams):
-    rounds, stream, addresses = 1000, cuda.stream(), set()
     tx = client.sender("frames", device="cuda:0")
-    with Peer(READER, rounds, named_streams) as reader:
-        assert reader.hear() == "ready"
-        for i in range(rounds):
-            buffer = tx.empty(COUNT, "int32")
-            addresses.add(buffer.data_ptr())
-            cuda.work(0.2 if i == 0 else 0.0005, stream)
-            cuda.fill(buffer.data_ptr(), i, COUNT, stream)
-            tx.send(buffer, stream=stream if named_streams else None)
-        assert reader.hear() == "0 wrong"
-    assert len(addresses) < rounds
+    addresses = race(
+        cuda,
+        named_streams,
+        empty=lambda: tx.empty(COUNT, "int32"),
+        publish=lambda buffer, _, stream: tx.send(buffer, stream=stream),
+        frames='c.receiver("frames")',
+    )
+    assert len(addresses) < ROUNDS
 
 
 def test_a_block_is_not_reused_while_a_receivers_work_is_queued(cuda, client):

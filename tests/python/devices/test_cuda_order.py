@@ -3,42 +3,21 @@
 import numpy as np
 import pytest
 from cuda_driver import read
+from slow_streams import COUNT, race
 from support import Peer, run, wait_for_stats, wait_until
 
 import tensorlend as tl
 
-COUNT = 1024
-
-# Queues a slow read of each frame on a stream of its own, and drops the view at once.
-READER = f"""
-    from cuda_driver import Cuda
-    cuda, c, rounds = Cuda(), tl.connect(), int(sys.argv[1])
-    stream, log = cuda.stream(), cuda.allocate(rounds * {COUNT} * 4)
-    say("ready")
-    for i in range(rounds):
-        frame = c.take(f"frame {{i}}", timeout=60)
-        cuda.work(0.2 if i == 1 else 0.002 * (i > 0), stream)
-        cuda.copy(log + i * frame.nbytes, frame.data_ptr(), frame.nbytes, stream)
-        if sys.argv[2] == "True":
-            frame.release_after(stream)
-        del frame
-    cuda.wait(stream)
-    seen = cuda.download(log, rounds * {COUNT}).reshape(rounds, -1)
-    say((seen != np.arange(rounds)[:, None]).any(axis=1).sum(), "wrong")
-    """
-
 
 @pytest.mark.parametrize("named_streams", [False, True])
 def test_every_frame_matches_with_slow_work_on_both_sides(cuda, client, named_streams):
-    rounds, stream = 1000, cuda.stream()
-    with Peer(READER, rounds, named_streams) as reader:
-        assert reader.hear() == "ready"
-        for i in range(rounds):
-            buffer = client.empty(COUNT, "int32", "cuda:0")
-            cuda.work(0.2 if i == 0 else 0.0005, stream)
-            cuda.fill(buffer.data_ptr(), i, COUNT, stream)
-            client.put(buffer, f"frame {i}", stream=stream if named_streams else None)
-        assert reader.hear() == "0 wrong"
+    race(
+        cuda,
+        named_streams,
+        empty=lambda: client.empty(COUNT, "int32", "cuda:0"),
+        publish=lambda buffer, i, stream: client.put(buffer, f"frame {i}", stream=stream),
+        frames='(c.take(f"frame {i}", timeout=60) for i in range(rounds))',
+    )
 
 
 @pytest.mark.parametrize("named", [False, True])
