@@ -15,8 +15,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-from daemon_rows import cpu_clock
-from harness import in_new_process
+from harness import cpu_clock, in_new_process
 from report import Row, faster
 
 import tensorlend as tl

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import socket
 import sys
 import time
@@ -12,13 +11,12 @@ from typing import Any
 
 import numpy as np
 import two_nodes
-from harness import interleave
+from harness import MIB, interleave, memory
 from report import Row, compare
 
-_MIB = 1 << 20
-_SIZE = 256 * _MIB
-_SPARE_LIMIT = 64 * _MIB
-_WORK = f"Pull {_SIZE // _MIB} MiB from another node"
+_SIZE = 256 * MIB
+_SPARE_LIMIT = 64 * MIB
+_WORK = f"Pull {_SIZE // MIB} MiB from another node"
 
 METHOD = (
     "Two Ray nodes in network namespaces are joined by a veth pair, with no TLS and nothing "
@@ -54,16 +52,11 @@ class _Reader:
             array = self._buffer
             self._socket.recv_into(array, _SIZE, socket.MSG_WAITALL)
         seconds = time.perf_counter() - start
-        if not (array[:: _MIB // 4] == stamp).all() or array[-1] != stamp:
+        if not (array[:: MIB // 4] == stamp).all() or array[-1] != stamp:
             raise RuntimeError(f"{way} delivered the wrong bytes")
         if way == "ours":
             tensorlend.ray.connect().delete(handle)
         return seconds
-
-
-def _memory(pid: int, field: str) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
 
 
 def _sample(ray: Any, rounds: int) -> dict[str, Any]:
@@ -76,7 +69,7 @@ def _sample(ray: Any, rounds: int) -> dict[str, Any]:
     connection, _ = listener.accept()
     clients = [tensorlend.ray.connect(), tl.connect(ray.get(reader.daemon.remote()))]
     pids = [two_nodes.daemon_pid(client.address) for client in clients]
-    before = [_memory(pid, "VmRSS") for pid in pids]
+    before = [memory(pid, "status", "VmRSS") for pid in pids]
     array = np.zeros(_SIZE, np.uint8)
 
     def transfer(way: str) -> float:
@@ -97,7 +90,7 @@ def _sample(ray: Any, rounds: int) -> dict[str, Any]:
     times = interleave(rounds, *(lambda way=way: transfer(way) for way in ways))
     transfer("ours")  # So that each pool has the tensor's pages now.
     spare = [
-        _memory(pid, "VmHWM") - resident - client.stats()["pooled_bytes"]
+        memory(pid, "status", "VmHWM") - resident - client.stats()["pooled_bytes"]
         for pid, resident, client in zip(pids, before, clients, strict=True)
     ]
     tensorlend.ray.stop()
@@ -115,8 +108,8 @@ def _pull(quick: bool) -> Iterator[Row]:
     for side, spare in zip(("sending", "pulling"), result["spare"], strict=True):
         yield Row(
             work=f"The {side} daemon's memory beyond the tensor",
-            ours=f"{spare / _MIB:.0f} MiB",
-            target=f"≤ {_SPARE_LIMIT // _MIB} MiB",
+            ours=f"{spare / MIB:.0f} MiB",
+            target=f"≤ {_SPARE_LIMIT // MIB} MiB",
             met=spare <= _SPARE_LIMIT,
         )
 

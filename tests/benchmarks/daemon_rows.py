@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import os
 import time
 from collections.abc import Iterator
 
 import numpy as np
-from harness import run_cpp, threads
+from harness import cpu_clock, run_cpp, threads
 from report import Row, format_seconds
 
 import tensorlend as tl
@@ -23,13 +21,6 @@ METHOD = (
     "voluntary context switch. Memory is the growth in the daemon's anonymous memory and in its "
     "pooled bytes, less the values' own bytes."
 )
-
-
-def cpu_clock(pid: int) -> int:
-    clock = ctypes.c_int()
-    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        raise OSError(error, os.strerror(error))
-    return clock.value
 
 
 def _wake_ups(pid: int) -> dict[tuple[str, int], int]:

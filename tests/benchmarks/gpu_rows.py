@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib.util
 import multiprocessing
 import subprocess
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from harness import interleave
+from harness import interleave, seconds_per_call
 from report import Row, compare
 
 import tensorlend as tl
@@ -67,12 +67,7 @@ def _receive_peers(pipe: Connection) -> None:
 
 
 def _timed(work: Callable[[], object]) -> Callable[[], float]:
-    def sample() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return sample
+    return partial(seconds_per_call, 1, work)
 
 
 def _hand_offs(client: tl.Client, rounds: int) -> Iterator[Row]:

@@ -1,8 +1,9 @@
-"""What the groups of rows share: timing in turns, choosing CPUs, and running the C++ program."""
+"""What the groups of rows share: timing in turns, CPUs and memory, and the C++ program."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import enum
 import importlib
 import json
@@ -16,6 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+MIB = 1 << 20
 
 _PROGRAM = "tensorlend_benchmarks"
 # Enough to touch both of the blocks that replacing a value alternates between.
@@ -81,6 +84,20 @@ if OTHER_CPU is not None:
 def threads(pid: int) -> list[Path]:
     """Returns the /proc directory of each thread of a process."""
     return list(Path(f"/proc/{pid}/task").iterdir())
+
+
+def cpu_clock(pid: int) -> int:
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return clock.value
+
+
+def memory(pid: int, file: str, field: str) -> int:
+    """Returns, in bytes, a field of a process's "status" or "smaps_rollup"."""
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    [kibibytes] = (line.split()[1] for line in lines if line.startswith(f"{field}:"))
+    return int(kibibytes) * 1024
 
 
 def _set_affinity(pid: int, cpus: set[int]) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,17 +12,25 @@ import grpc  # type: ignore[import-untyped]
 import model_graphs
 import numpy as np
 import onnxruntime
-from harness import PLACEMENTS, Placement, interleave, pinned, run_cpp, seconds_per_call
+from harness import (
+    MIB,
+    PLACEMENTS,
+    Placement,
+    interleave,
+    pinned,
+    run_cpp,
+    seconds_per_call,
+)
 from numpy.typing import NDArray
 from report import Row, compare, format_seconds
 
 import tensorlend as tl
+from tensorlend.v1 import service_pb2_grpc, store_pb2, tensor_pb2
 
-_MIB = 1 << 20
 # Each with the calls in one sample: enough that refilling the caches, after the other samplers,
 # counts for little.
-_SIZES = {"4 KiB": (4096, 100), "3 MB": (3_000_000, 100), "64 MiB": (64 * _MIB, 3)}
-_GRPC_LIMIT = 4 * _MIB
+_SIZES = {"4 KiB": (4096, 100), "3 MB": (3_000_000, 100), "64 MiB": (64 * MIB, 3)}
+_GRPC_LIMIT = 4 * MIB
 _ROUND_TRIPS = 5
 
 
@@ -41,15 +47,11 @@ def _bound_run(path: Path, x: NDArray[np.uint8]) -> Callable[[], object]:
 
 def _grpc_run(channel: grpc.Channel, model: str, x: NDArray[np.uint8]) -> Callable[[], object]:
     """Returns a call with stock stubs, from an array to the output's bytes."""
-    tests = str(Path(__file__).parents[1] / "python")
-    if tests not in sys.path:
-        sys.path.append(tests)
-    stubs = importlib.import_module("stubs")
-    stub = stubs.service.TensorServiceStub(channel)
+    stub = service_pb2_grpc.TensorServiceStub(channel)
 
     def call() -> object:
-        request = stubs.store.RunRequest(model=model)
-        dtype = stubs.tensor.DATA_TYPE_UINT8
+        request = store_pb2.RunRequest(model=model)
+        dtype = tensor_pb2.DATA_TYPE_UINT8
         request.inputs.add(name="x", dtype=dtype, shape=x.shape, data=x.tobytes())
         return stub.Run(request).outputs.tensors[0].data
 

@@ -11,13 +11,12 @@ from functools import partial
 from pathlib import Path
 
 import model_graphs
-from harness import interleave
+from harness import MIB, interleave, memory
 from model_worker import Weights, Worker
 from report import Row, compare
 
 import tensorlend as tl
 
-_MIB = 1 << 20
 _WORKERS = 8
 _MANY_TOKENS = (1, 256, model_graphs.WIDTH)
 _FEW_TOKENS = (1, 8, model_graphs.WIDTH)
@@ -26,14 +25,8 @@ _OURS = (Weights.SHARED, Weights.PREPACKED)
 _DEFAULT = "default session"
 
 
-def _memory(pid: int, field: str) -> int:
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    [kibibytes] = (line.split()[1] for line in lines if line.startswith(f"{field}:"))
-    return int(kibibytes) * 1024
-
-
 def _mebibytes(size: int) -> str:
-    return f"{size / _MIB:,.0f} MiB"
+    return f"{size / MIB:,.0f} MiB"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +45,15 @@ def _measure_fleet(weights: Weights, path: Path, daemon_pid: int) -> _Fleet:
     with contextlib.ExitStack() as stack:
         for _ in range(_WORKERS):
             worker = stack.enter_context(contextlib.closing(Worker(weights, path)))
-            before = _memory(worker.pid, "Anonymous")
+            before = memory(worker.pid, "smaps_rollup", "Anonymous")
             starts.append(worker.start())
             first_results.append(starts[-1] + worker.run(_FEW_TOKENS))
             worker.run(_MANY_TOKENS)
-            growths.append(_memory(worker.pid, "Anonymous") - before)
+            growths.append(memory(worker.pid, "smaps_rollup", "Anonymous") - before)
             pids.append(worker.pid)
         return _Fleet(
             private_bytes=max(growths),
-            pss_bytes=sum(_memory(pid, "Pss") for pid in pids),
+            pss_bytes=sum(memory(pid, "smaps_rollup", "Pss") for pid in pids),
             start=statistics.median(starts),
             first_result=statistics.median(first_results),
         )

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-from harness import interleave, run_cpp, seconds_per_call
+from harness import MIB, interleave, run_cpp, seconds_per_call
 from report import Row, compare, faster
 
 import tensorlend as tl
 
-_MIB = 1 << 20
 _FACTOR = 1.5
 
 METHOD = (
@@ -56,7 +55,7 @@ def _warm(source: np.ndarray, floor: Callable[[], object], rounds: int) -> list[
 
 def _python(quick: bool) -> Iterator[Row]:
     for mebibytes, rounds in ((64, 151), (512, 31)):
-        source = np.arange(mebibytes * _MIB // 4, dtype=np.uint32)
+        source = np.arange(mebibytes * MIB // 4, dtype=np.uint32)
         target = np.ones_like(source)
         copy = partial(ctypes.memmove, target.ctypes.data, source.ctypes.data, source.nbytes)
         ours, floor = _warm(source, copy, 9 if quick else rounds)
@@ -100,7 +99,7 @@ def _fill_by_writing(source: np.ndarray) -> float:
 
 
 def _first(quick: bool) -> Iterator[Row]:
-    source = np.arange(1024 * _MIB // 8, dtype=np.uint64)
+    source = np.arange(1024 * MIB // 8, dtype=np.uint64)
     samplers = (partial(each, source) for each in (_first_put, _fill_mapping, _fill_by_writing))
     ours, mapped, written = interleave(3 if quick else 11, *samplers)
     work = "Python first `put` of 1 GiB"

@@ -11,7 +11,6 @@ import json
 import os
 import shutil
 import socket
-import struct
 import subprocess
 import sys
 import time
@@ -82,9 +81,8 @@ def wait_until(condition: Callable[[], object], timeout: float = 90) -> None:
 def daemon_pid(address: str) -> int:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address.removeprefix("unix://") + ".local")
-        return struct.unpack("i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))[
-            0
-        ]
+        pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)
+    return int.from_bytes(pid, sys.byteorder)
 
 
 def on_far_node(ray: Any, work: Any) -> Any:
