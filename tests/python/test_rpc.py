@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib.util
 import pkgutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -180,6 +181,38 @@ def test_other_memory_is_refused_and_not_lost():
             session.get("x", take=True)
         np.testing.assert_array_equal(rpc.get(session.stub, "x"), GRID)
         wait_for_stats(client, leases=0)
+
+
+def test_a_masked_array_is_refused_as_it_would_lose_its_mask(api, client):
+    with pytest.raises(tl.UnsupportedTypeError, match="lose its mask"):
+        api.put(np.ma.masked_less(GRID, 5), "x")
+    assert client.list() == []
+
+
+def test_a_shape_is_taken_as_the_native_client_takes_it(session):
+    assert session.empty(3).shape == (3,)
+    with pytest.raises(tl.UnsupportedTypeError, match="not a sequence of ints"):
+        session.empty((1.5,))
+    with pytest.raises(tl.InvalidArgumentError, match="overflows 64 bits"):
+        session.empty((1 << 64,))
+
+
+def test_a_missing_token_is_a_permission_error(monkeypatch):
+    monkeypatch.setenv("TENSORLEND_TOKEN", "secret")
+    with (
+        tl.serve("64MiB", listen=0) as daemon,
+        grpc.insecure_channel(daemon.tcp_address) as channel,
+        pytest.raises(tl.AccessDeniedError, match="token"),
+    ):
+        rpc.names(service.TensorServiceStub(channel))
+
+
+def test_closing_a_session_ends_another_threads_wait(session, client):
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(session.get, "never", timeout=None)
+        wait_for_stats(client, waiters=1)
+        session.close()
+        assert isinstance(call.exception(), tl.DisconnectedError)
 
 
 def test_a_bad_address_is_named(tmp_path):

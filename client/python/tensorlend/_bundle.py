@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from tensorlend import _core, _files, _meta
+from tensorlend import _core, _files
 from tensorlend._errors import NotFoundError
-from tensorlend._message import Received
 from tensorlend._tensor import Tensor
+from tensorlend._value import Value
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Bundle(Mapping[str, Tensor], Received):
+class Bundle(Mapping[str, Tensor], Value):
     """An ordered, read-only mapping of names to tensors. An int selects by position.
 
     A bundle made from a list has the names "0", "1" and so on.
@@ -62,16 +62,6 @@ class Bundle(Mapping[str, Tensor], Received):
 
     def __len__(self) -> int:
         return len(self._members)
-
-    @property
-    def ref(self) -> str | None:
-        """The ref of the value that this came from, if any."""
-        return self._ref or None
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        """A new copy of the value's metadata; empty if it has none."""
-        return _meta.decode(self._meta)
 
     @property
     def nbytes(self) -> int:

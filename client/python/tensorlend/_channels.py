@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, SupportsIndex
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
-from tensorlend import _core, _meta, _sources
+from tensorlend import _core
 from tensorlend._errors import EndOfStreamError, UnsupportedTypeError
-from tensorlend._names import stream_address
+from tensorlend._meta import Meta
+from tensorlend._names import Shape
+from tensorlend._sources import prepare
 from tensorlend._tensor import Tensor
 
 if TYPE_CHECKING:
     from tensorlend._client import Client
 
-Meta = Mapping[str, Any] | None
-Shape = SupportsIndex | Iterable[SupportsIndex]
 Overflow = Literal["block", "drop_oldest"]
 ReadMode = Literal["r", "c"]
-
-
-def prepare(
-    value: object, meta: Meta, stream: object, on_copy: _sources.OnCopy
-) -> tuple[Tensor | dict[str, Tensor], str | None, int | None]:
-    """Returns a message's tensors, metadata and stream as the native calls take them."""
-    queue = None if stream is None else stream_address(stream)
-    return _sources.borrow(value, False, on_copy, queue), _meta.encode(meta), queue
 
 
 class _End:

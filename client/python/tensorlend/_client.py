@@ -7,13 +7,13 @@ import os
 import weakref
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from tensorlend import _core, _files, _local_run, _meta, _models, _sources
+from tensorlend import _core, _files, _local_run, _meta, _models, _progress, _sources
 from tensorlend._bundle import Bundle
 from tensorlend._channels import Overflow, Receiver, Sender
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
-from tensorlend._names import device_name, stream_address
+from tensorlend._names import Shape, device_name, optional_device
 from tensorlend._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -108,10 +108,8 @@ class Client:
             stream: The only CUDA stream with work that writes the value. By default, put waits
                 for all that the process has queued on its GPU.
         """
-        text = _meta.encode(meta)
-        target = None if device is None else device_name(device)
-        queue = None if stream is None else stream_address(stream)
-        tensors = _sources.borrow(value, on_copy=self._count_copy, stream=queue)
+        target = optional_device(device)
+        tensors, text, queue = _sources.prepare(value, meta, stream, self._count_copy)
         return self._native.put(
             tensors, name, target, text, ttl, bool(scoped), bool(mutable), timeout, queue, 0
         )
@@ -127,7 +125,7 @@ class Client:
         scoped: bool = False,
         mutable: bool = False,
         timeout: float | None = 0,
-        progress: bool | _files.Progress | None = None,
+        progress: bool | _progress.Progress | None = None,
     ) -> str:
         """Reads a safetensors, .npy or .npz file into shared memory, and publishes it as put does.
 
@@ -137,9 +135,10 @@ class Client:
             progress: Whether to draw a bar on stderr; by default, only if that is a terminal.
                 Or a function to call with the bytes done and the bytes in all.
         """
-        return _files.put_file(
-            self._native, path, name, device, meta, ttl, scoped, mutable, timeout, progress
-        )
+        file, text, target = _files.encode_path(path), _meta.encode(meta), optional_device(device)
+        options = name, target, text, ttl, bool(scoped), bool(mutable), timeout
+        with _progress.reporter(progress, file) as report:
+            return _core.put_file(self._native, file, *options, report)
 
     def _fetch(
         self,
@@ -150,6 +149,7 @@ class Client:
         timeout: float | None,
         take: bool,
     ) -> Tensor | Bundle:
+        # No helper is called for a default: a get takes only a few microseconds.
         target = None if device is None else device_name(device)
         after = None if newer_than is None else _ref_of(newer_than)
         return self._native.fetch(key, mode, target, after, timeout, take)
@@ -197,7 +197,7 @@ class Client:
 
     def empty(
         self,
-        shape: SupportsIndex | Iterable[SupportsIndex],
+        shape: Shape,
         dtype: object = "float32",
         device: object = "cpu",
         timeout: float | None = 0,
@@ -263,7 +263,7 @@ class Client:
             timeout: When to end the run and raise TimeoutError.
         """
         names = [outputs] if isinstance(outputs, str) else [*(outputs or ())]
-        target = None if device is None else device_name(device)
+        target = optional_device(device)
         tensors = _sources.borrow(inputs, on_copy=self._count_copy)
         by_position = not isinstance(inputs, Mapping)
         if hasattr(model, "run_with_iobinding"):
@@ -286,8 +286,7 @@ class Client:
     def _open_sender(
         self, name: str, device: object, backlog: int, spin: float | None
     ) -> _core.Sender:
-        target = None if device is None else device_name(device)
-        return _core.open_sender(self._native, name, target, backlog, spin)
+        return _core.open_sender(self._native, name, optional_device(device), backlog, spin)
 
     def receiver(
         self,

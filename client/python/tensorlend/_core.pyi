@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy.typing as npt
 
-from tensorlend import _bundle, _message, _tensor
+from tensorlend import _bundle, _tensor, _value
 
 VERSION: str
 PLACEHOLDER_FOLDER: str
 OPTIMISE_FAILURE: str
 LOAD_FAILURE: str
 
-class Tensor(_message.Received):
+class Tensor(_value.Value):
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
@@ -25,10 +25,6 @@ class Tensor(_message.Received):
     def _dtype(self) -> str: ...
     @property
     def _device(self) -> str: ...
-    @property
-    def _ref(self) -> str: ...
-    @property
-    def _meta(self) -> str: ...
     @property
     def _address(self) -> str | None: ...
     @property

@@ -1,8 +1,9 @@
-"""Views of a Tensor in NumPy, PyTorch and ONNX Runtime, each imported on first use."""
+"""NumPy, PyTorch and ONNX Runtime, each imported on first use, and a Tensor's views in them."""
 
 from __future__ import annotations
 
 import math
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
@@ -18,11 +19,21 @@ if TYPE_CHECKING:
 _PACKED = frozenset({"int4", "uint4", "float4_e2m1fn"})
 
 
-def _needs_ml_dtypes(name: str) -> bool:
+def is_instance(source: object, module: str, name: str) -> bool:
+    """Checks the type without importing its module."""
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
+
+
+def refuse_masked(array: object) -> None:
+    if is_instance(array, "numpy.ma", "MaskedArray"):
+        raise UnsupportedTypeError("A masked array would lose its mask. Put its data and its mask.")
+
+
+def needs_ml_dtypes(name: str) -> bool:
     return name in _PACKED or name.startswith(("bfloat", "float8"))
 
 
-def _ml_dtype(name: str) -> np.dtype[Any]:
+def ml_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
     try:
@@ -45,8 +56,8 @@ def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
             f"NumPy keeps {name} a byte to an element, so it cannot view packed data. "
             "Ask for a copy with numpy.array(tensor)."
         )
-    if _needs_ml_dtypes(name):
-        return to_numpy(tensor._unsigned()).view(_ml_dtype(name))
+    if needs_ml_dtypes(name):
+        return to_numpy(tensor._unsigned()).view(ml_dtype(name))
     try:
         return np.asarray(memoryview(tensor._buffer()))
     except BufferError as error:
@@ -56,7 +67,7 @@ def to_numpy(tensor: Tensor) -> npt.NDArray[Any]:
 def _unpacked(tensor: Tensor) -> npt.NDArray[Any]:
     import numpy as np
 
-    dtype = _ml_dtype(tensor._dtype)
+    dtype = ml_dtype(tensor._dtype)
     raw = to_numpy(tensor._unsigned())
     if raw.size != math.prod(tensor.shape):
         raw = np.stack([raw & 0xF, raw >> 4], axis=-1).reshape(-1)[: math.prod(tensor.shape)]
@@ -92,7 +103,7 @@ def _unpinned(tensor: Tensor) -> Tensor:
 def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     import numpy as np
 
-    if not tensor._device.startswith("cuda:") or _needs_ml_dtypes(tensor._dtype):
+    if not tensor._device.startswith("cuda:") or needs_ml_dtypes(tensor._dtype):
         raise AttributeError(f"{tensor!r} has no __cuda_array_interface__.")
     tensor._await_producers()
     return {
@@ -125,7 +136,7 @@ def to_ortvalue(tensor: Tensor) -> onnxruntime.OrtValue:
     from onnxruntime.capi._pybind_state import OrtValue
 
     tensor = _unpinned(tensor)
-    if tensor.nbytes == 0 and tensor._device == "cpu" and not _needs_ml_dtypes(tensor._dtype):
+    if tensor.nbytes == 0 and tensor._device == "cpu" and not needs_ml_dtypes(tensor._dtype):
         # Some releases reject the strides of an empty tensor.
         return onnxruntime.OrtValue.ortvalue_from_numpy(to_numpy(tensor))
     try:

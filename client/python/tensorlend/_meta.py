@@ -8,6 +8,8 @@ from typing import Any
 
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
 
+Meta = Mapping[str, Any] | None
+
 
 def _plain(value: Any) -> Any:
     """Turns NumPy and torch numbers and arrays, and mappings, into what json knows."""
@@ -23,7 +25,7 @@ _encoder = json.JSONEncoder(
 )
 
 
-def encode(meta: Mapping[str, Any] | None) -> str | None:
+def encode(meta: Meta) -> str | None:
     if meta is None:
         return None
     if not isinstance(meta, Mapping):

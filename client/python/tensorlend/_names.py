@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError
+
+Shape = SupportsIndex | Iterable[SupportsIndex]
 
 
 def dtype_name(dtype: object) -> str:
@@ -50,6 +52,10 @@ def device_name(device: object) -> str:
     raise UnsupportedTypeError(
         f'{device!r} is not a device. Pass a name such as "cpu", or a torch device.'
     )
+
+
+def optional_device(device: object) -> str | None:
+    return None if device is None else device_name(device)
 
 
 def stream_address(stream: Any) -> int:

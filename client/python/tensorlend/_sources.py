@@ -6,16 +6,15 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
-from tensorlend import _core
+from tensorlend import _core, _dlpack, _meta
 from tensorlend._bundle import Bundle
 from tensorlend._errors import Error, InvalidArgumentError, UnsupportedTypeError
+from tensorlend._frameworks import is_instance, refuse_masked
+from tensorlend._names import stream_address
 from tensorlend._tensor import Tensor
 
 # Told the size of a copy that a framework had to make before it could export.
 OnCopy = Callable[[int], None]
-
-_DLPACK_VERSION = (1, 3)
-_DLPACK_CUDA = 2
 
 
 def _is_from(source: object, package: str, name: str) -> bool:
@@ -24,13 +23,8 @@ def _is_from(source: object, package: str, name: str) -> bool:
     return kind.__name__ == name and kind.__module__.startswith(package)
 
 
-def _is_instance(source: object, module: str, name: str) -> bool:
-    return isinstance(source, getattr(sys.modules.get(module), name, ()))
-
-
 def _from_numpy(array: Any) -> Tensor:
-    if _is_instance(array, "numpy.ma", "MaskedArray"):
-        raise UnsupportedTypeError("A masked array would lose its mask. Put its data and its mask.")
+    refuse_masked(array)
     if array.dtype.kind in "SUT":
         raise UnsupportedTypeError(
             f"Strings (dtype {array.dtype}) cannot be shared. Encode them as uint8, or put them "
@@ -75,11 +69,11 @@ def _exportable(tensor: Any, on_copy: OnCopy | None) -> Any:
 
 def _from_exporter(source: Any, is_bool: bool, stream: int | None = None) -> Tensor:
     options = {}
-    if stream is not None and source.__dlpack_device__()[0] == _DLPACK_CUDA:
-        options["stream"] = stream or 1  # DLPack's name for the legacy default stream.
+    if stream is not None and source.__dlpack_device__()[0] == _dlpack.CUDA:
+        options["stream"] = stream or _dlpack.LEGACY_STREAM
     try:
         try:
-            capsule = source.__dlpack__(max_version=_DLPACK_VERSION, **options)
+            capsule = source.__dlpack__(max_version=_dlpack.VERSION, **options)
         except TypeError:
             capsule = source.__dlpack__(**options)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -96,11 +90,11 @@ def _borrow(source: Any, is_bool: bool, on_copy: OnCopy | None, stream: int | No
         return _from_exporter(_borrow(source, False, on_copy, stream), is_bool)
     if isinstance(source, Tensor):
         return source
-    if _is_instance(source, "numpy", "ndarray"):
+    if is_instance(source, "numpy", "ndarray"):
         return _from_numpy(source)
-    if _is_instance(source, "numpy", "generic"):
+    if is_instance(source, "numpy", "generic"):
         return _from_numpy(sys.modules["numpy"].asarray(source))
-    if _is_instance(source, "torch", "Tensor"):
+    if is_instance(source, "torch", "Tensor"):
         # torch exports only from its current GPU.
         with sys.modules["torch"].cuda.device_of(source):
             return _from_exporter(_exportable(source, on_copy), False, stream)
@@ -142,6 +136,15 @@ def borrow(
         except Error as error:
             raise type(error)(f"Member {name!r}: {error}") from error.__cause__
     return members
+
+
+def prepare(
+    value: object, meta: _meta.Meta, stream: object, on_copy: OnCopy
+) -> tuple[Tensor | dict[str, Tensor], str | None, int | None]:
+    """Returns a value's tensors, metadata and stream as the native calls take them."""
+    queue = None if stream is None else stream_address(stream)
+    text = _meta.encode(meta)  # First, as borrowing uses up a capsule.
+    return borrow(value, False, on_copy, queue), text, queue
 
 
 @overload

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorlend import _core, _files, _frameworks, _message, _meta
+from tensorlend import _core, _dlpack, _files, _frameworks, _value
 from tensorlend._errors import ExportError, InvalidArgumentError, UnsupportedTypeError
 from tensorlend._names import Device, DType, device_name, stream_address
 
@@ -12,13 +12,6 @@ if TYPE_CHECKING:
     import numpy.typing as npt
     import onnxruntime
     import torch
-
-
-# DLPack's numbers.
-_CPU = (1, 0)
-_CUDA = 2
-_NO_STREAM = -1
-_LEGACY_STREAM = 1
 
 
 class Tensor(_core.Tensor):
@@ -41,16 +34,6 @@ class Tensor(_core.Tensor):
     @property
     def device(self) -> Device:
         return Device(self._device)
-
-    @property
-    def ref(self) -> str | None:
-        """The ref of the value that this came from. None for a buffer or a bundle's member."""
-        return self._ref or None
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        """A new copy of the value's metadata; empty if it has none."""
-        return _meta.decode(self._meta)
 
     def to(self, device: object) -> Tensor:
         """Returns this tensor if it is on `device`, and otherwise a counted, writable copy there.
@@ -102,7 +85,7 @@ class Tensor(_core.Tensor):
         copy: bool | None = None,
     ) -> Any:
         """Exports the tensor as the Python array API specifies."""
-        if self.__dlpack_device__()[0] != _CUDA:
+        if self.__dlpack_device__()[0] != _dlpack.CUDA:
             if stream is not None:
                 raise ExportError(f"A tensor on {self._device} takes stream=None, not {stream!r}.")
         elif stream is not None and (not isinstance(stream, int) or stream == 0 or stream < -1):
@@ -110,8 +93,8 @@ class Tensor(_core.Tensor):
         versioned = max_version is not None and max_version[0] >= 1
         try:
             tensor, copied = self._for_export(dl_device, copy)
-            if stream != _NO_STREAM and not copied:
-                tensor._make_safe_on(stream or _LEGACY_STREAM)
+            if stream != _dlpack.NO_STREAM and not copied:
+                tensor._make_safe_on(stream or _dlpack.LEGACY_STREAM)
             return tensor._capsule(versioned, copied)
         except InvalidArgumentError as error:
             raise ExportError(str(error)) from None
@@ -128,8 +111,8 @@ class Tensor(_core.Tensor):
         """Returns what to export, and whether that is a copy."""
         tensor = self
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            on_gpu = self.__dlpack_device__()[0] == _CUDA
-            if tuple(dl_device) != _CPU or (on_gpu and copy is False):
+            on_gpu = self.__dlpack_device__()[0] == _dlpack.CUDA
+            if tuple(dl_device) != _dlpack.CPU_DEVICE or (on_gpu and copy is False):
                 raise ExportError(
                     f"The tensor is on {self._device}, and cannot be exported to DLPack device "
                     f"{tuple(dl_device)}" + (" without a copy." if copy is False else ".")
@@ -160,5 +143,5 @@ class Tensor(_core.Tensor):
         return f"<tensorlend.Tensor {self._dtype} {list(self.shape)} on {self._device}, {access}>"
 
 
-_message.mix_into(Tensor)
+_value.mix_into(Tensor)
 _core.set_tensor_class(Tensor)

@@ -203,19 +203,10 @@ class Client(_Closing):
         spin: float | None = None,
     ) -> _Opening[Receiver]:
         async def opening() -> Receiver:
-            native = await perform(
-                lambda: _core.open_receiver(
-                    self.blocking._native,
-                    name,
-                    group,
-                    capacity,
-                    overflow,
-                    senders,
-                    bool(auto_ack),
-                    spin,
-                )
-            )
-            return Receiver(_channels.Receiver(self.blocking, name, native))
+            client = self.blocking
+            options = group, capacity, overflow, senders, bool(auto_ack), spin
+            native = await perform(lambda: _core.open_receiver(client._native, name, *options))
+            return Receiver(_channels.Receiver(client, name, native))
 
         return _Opening(opening())
 

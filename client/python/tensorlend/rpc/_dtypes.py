@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorlend._errors import UnsupportedTypeError
-from tensorlend._frameworks import _ml_dtype, _needs_ml_dtypes
+from tensorlend._frameworks import ml_dtype, needs_ml_dtypes
 from tensorlend.v1 import tensor_pb2
 
 _PREFIX = "DATA_TYPE_"
@@ -54,7 +54,7 @@ def nbytes(name: str, shape: Iterable[int]) -> int:
 
 
 def to_numpy(name: str) -> np.dtype[Any]:
-    return _ml_dtype(name) if _needs_ml_dtypes(name) else np.dtype(name)
+    return ml_dtype(name) if needs_ml_dtypes(name) else np.dtype(name)
 
 
 def stand_in(name: str) -> np.dtype[Any]:

@@ -16,10 +16,17 @@ import numpy.typing as npt
 
 from tensorlend import _meta
 from tensorlend._errors import InvalidArgumentError, UnsupportedTypeError, from_status
+from tensorlend._frameworks import is_instance, refuse_masked
 from tensorlend._names import dtype_name
 from tensorlend.rpc import _dtypes
 from tensorlend.rpc._values import Bundle, Bytes, Tensor
 from tensorlend.v1 import store_pb2, tensor_pb2
+
+# What the native client reports for a refused token, and for a call whose channel is closed.
+_AS_NATIVE = {
+    grpc.StatusCode.UNAUTHENTICATED: grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.CANCELLED: grpc.StatusCode.UNAVAILABLE,
+}
 
 
 @contextlib.contextmanager
@@ -27,7 +34,8 @@ def translated_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise from_status(error.code().value[0], (error.details() or "").encode()) from error
+        code = _AS_NATIVE.get(error.code(), error.code())
+        raise from_status(code.value[0], (error.details() or "").encode()) from error
 
 
 def seconds(time: float | None) -> float:
@@ -54,6 +62,7 @@ class Source:
 
 
 def _as_array(value: Any) -> npt.NDArray[Any]:
+    refuse_masked(value)
     if hasattr(value, "__array__"):
         return np.asarray(value)
     if hasattr(value, "numpy"):  # An OrtValue, whose DLPack export has no bool.
@@ -71,14 +80,13 @@ def _as_array(value: Any) -> npt.NDArray[Any]:
 def _source(value: Any) -> Source:
     if isinstance(value, Tensor):
         return Source(value, str(value.dtype), value.shape, value.raw())
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if is_instance(value, "torch", "Tensor"):
         if value.device.type != "cpu":
             raise InvalidArgumentError(f"The tensor is on {value.device}. Move it to the CPU.")
         dtype = dtype_name(value.dtype)
         plain = value.detach()
         if dtype in _dtypes.DLPACK_CODES:
-            plain = plain.view(getattr(torch, f"int{_dtypes.bits(dtype)}"))
+            plain = plain.view(getattr(sys.modules["torch"], f"int{_dtypes.bits(dtype)}"))
         return Source(value, dtype, tuple(value.shape), plain.numpy(force=True))
     array = _as_array(value)
     dtype, shape = array.dtype.name, array.shape

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import time
 import urllib.parse
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import EllipsisType
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Literal, Self
 
 import grpc
 import numpy as np
@@ -20,7 +19,7 @@ from tensorlend._errors import (
     InvalidArgumentError,
     NotFoundError,
 )
-from tensorlend._names import dtype_name
+from tensorlend._names import Shape, dims, dtype_name
 from tensorlend.rpc import _dtypes
 from tensorlend.rpc._link import Link
 from tensorlend.rpc._requests import put_request, seconds, translated_errors
@@ -143,12 +142,10 @@ class Session:
                 if request.timeout > 0:
                     request.timeout = max(deadline - time.monotonic(), 1e-6)
 
-    def empty(
-        self, shape: Iterable[SupportsIndex], dtype: object = "float32", timeout: float | None = 0
-    ) -> Tensor:
+    def empty(self, shape: Shape, dtype: object = "float32", timeout: float | None = 0) -> Tensor:
         """Calls Allocate, and returns a writable tensor to fill and then put."""
         number = _dtypes.number(dtype_name(dtype))
-        spec = tensor_pb2.Tensor(dtype=number, shape=map(operator.index, shape))
+        spec = tensor_pb2.Tensor(dtype=number, shape=dims(shape))
         return self._allocate([spec], seconds(timeout))[0]
 
     def put(

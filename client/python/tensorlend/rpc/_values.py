@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from tensorlend import _meta
+from tensorlend import _dlpack, _meta
 from tensorlend._errors import ExportError, InvalidArgumentError
 from tensorlend._names import DType
 from tensorlend.rpc import _dtypes
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 Bytes = npt.NDArray[np.uint8]
 
-_CPU = (1, 0)
 # Where DLDataType.code is in a capsule's struct, by the capsule's name.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -96,7 +95,7 @@ class Tensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CPU
+        return _dlpack.CPU_DEVICE
 
     def __dlpack__(
         self,
@@ -107,7 +106,7 @@ class Tensor:
         copy: bool | None = None,
     ) -> Any:
         """Exports the tensor as the Python array API specifies."""
-        if stream is not None or (dl_device is not None and tuple(dl_device) != _CPU):
+        if stream is not None or (dl_device is not None and tuple(dl_device) != _dlpack.CPU_DEVICE):
             raise ExportError("The tensor is on the CPU, so it takes no stream or other device.")
         if _dtypes.bits(self.dtype) < 8:
             raise ExportError(f"Packed {self.dtype} cannot be exported. Use raw().")

@@ -1,4 +1,4 @@
-"""What a Tensor or a Bundle has in addition when it comes from a channel."""
+"""What a Tensor and a Bundle both have: a ref, metadata, and the attributes of a message."""
 
 from __future__ import annotations
 
@@ -6,15 +6,27 @@ import builtins
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorlend import _core
+from tensorlend import _core, _meta
 
 
-class Received:
-    """The attributes of a message. On any other value they raise AttributeError."""
+class Value:
+    """Unless it came from a channel, all but `ref` and `meta` raise AttributeError."""
 
     __slots__ = ()
     _envelope: _core.Envelope
     _count_copy: Callable[[int], None]
+    _ref: str
+    _meta: str
+
+    @property
+    def ref(self) -> str | None:
+        """The ref of the value that this came from. None for a buffer or a bundle's member."""
+        return self._ref or None
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A new copy of the value's metadata; empty if it has none."""
+        return _meta.decode(self._meta)
 
     def _opened(self) -> _core.Envelope:
         try:
@@ -72,7 +84,7 @@ class Received:
                 return envelope.reply_error(_type_names(value), text)
             if isinstance(value, _core.Tensor) and meta is None and stream is None:
                 return envelope.reply(value, None, timeout, None)
-            from tensorlend._channels import prepare
+            from tensorlend._sources import prepare
 
             tensors, text_meta, queue = prepare(value, meta, stream, self._count_copy)
             return envelope.reply(tensors, text_meta, timeout, queue)
@@ -86,7 +98,7 @@ class Received:
 
 def mix_into(native: type) -> None:
     """Stands in for inheritance, as a subclass of a native class can have no second base."""
-    for name, member in vars(Received).items():
+    for name, member in vars(Value).items():
         if not name.startswith("__"):
             setattr(native, name, member)
 
