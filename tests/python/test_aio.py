@@ -6,7 +6,6 @@ import inspect
 import os
 import random
 import signal
-import threading
 
 import numpy as np
 import pytest
@@ -227,10 +226,10 @@ async def test_threads_and_tasks_share_a_client(c):
         for i in range(300):
             assert value_of(c.blocking.take(c.blocking.put(number(i)))) == i
 
-    thread = threading.Thread(target=blocking)
-    thread.start()
-    while thread.is_alive():
+    thread = asyncio.create_task(asyncio.to_thread(blocking))
+    while not thread.done():
         assert value_of(await c.take(await c.put(number(7)))) == 7
+    await thread
 
 
 @with_client

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -51,9 +52,11 @@ def test_an_exception_is_raised_in_the_requester(client):
 
 
 def serve_one(rx, act):
-    thread = threading.Thread(target=lambda: act(rx.recv()))
-    thread.start()
-    return thread
+    """Returns a future, since an assertion that fails in a bare thread fails no test."""
+    pool = ThreadPoolExecutor(1)
+    served = pool.submit(lambda: act(rx.recv(60)))
+    pool.shutdown(wait=False)
+    return served
 
 
 def test_a_request_can_be_answered_with_itself_and_only_once(client):
@@ -66,9 +69,9 @@ def test_a_request_can_be_answered_with_itself_and_only_once(client):
             message.reply(message)
         seen.append(message.wants_reply)
 
-    thread, buffer = serve_one(rx, answer), tx.empty(MIB)
+    served, buffer = serve_one(rx, answer), tx.empty(MIB)
     reply = tx.request(buffer)
-    thread.join()
+    served.result()
     assert (reply.data_ptr(), reply.meta) == (buffer.data_ptr(), {"k": 1})
     assert (seen, client.copied_bytes) == ([True, False], 0)
     tx.send(number(1))
@@ -110,9 +113,9 @@ def test_a_reply_may_come_after_later_receives(client):
             rx.recv(0.2)
         message.reply(number(2))
 
-    thread = serve_one(rx, answer)
+    served = serve_one(rx, answer)
     assert value_of(tx.request(number(1))) == 2
-    thread.join()
+    served.result()
 
 
 def test_a_late_reply_is_discarded(client):
@@ -121,9 +124,9 @@ def test_a_late_reply_is_discarded(client):
         tx.request(number(1), 0.01)
     rx.recv().reply(np.zeros(MIB))
     wait_for_stats(client, used_bytes=0)
-    thread = serve_one(rx, lambda message: message.reply(number(5)))
+    served = serve_one(rx, lambda message: message.reply(number(5)))
     assert value_of(tx.request(number(2))) == 5
-    thread.join()
+    served.result()
 
 
 def test_an_inbox_goes_with_its_owner(daemon, client):

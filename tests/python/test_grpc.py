@@ -160,7 +160,8 @@ def test_a_stream_session_owns_scoped_values_and_is_lent_no_shared_memory(stub, 
     session = next(stream).session
     put = {"session": session, "scoped": True, "tensors": [uint8(1, data=b"x")]}
     stub.Put(store.PutRequest(name="scoped", **put))
-    stub.Put(store.PutRequest(name="lingers", linger=1, **put))
+    stub.Put(store.PutRequest(name="lingers", linger=600, **put))
+    stub.Put(store.PutRequest(name="lingers briefly", linger=0.05, **put))
     assert "stub" in [entry["name"] for entry in client.stats()["clients"]]
     take = store.GetRequest(session=session, key="scoped", take=True)
     assert "local socket" in failure(stub.Get, take)[1]
@@ -168,6 +169,7 @@ def test_a_stream_session_owns_scoped_values_and_is_lent_no_shared_memory(stub, 
     stream.cancel()
     wait_for_stats(client, values=1)
     assert client.list() == ["lingers"]
+    client.delete("lingers")
     wait_for_stats(client, values=0, used_bytes=0)
     assert failure(stub.Put, store.PutRequest(**put))[0] == Code.FAILED_PRECONDITION
 

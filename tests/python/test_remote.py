@@ -15,7 +15,7 @@ import pytest
 from certificates import Authority
 from machine import mapped_files
 from stubs import service, store
-from support import MIB, Peer, noise, run, stopped, wait_for_stats, wait_until
+from support import MIB, Peer, noise, run, sleeping, stopped, wait_for_stats, wait_until
 
 import tensorlend as tl
 
@@ -211,6 +211,7 @@ def test_ctrl_c_ends_a_wait_and_an_upload_and_loses_nothing(daemon, client):
         client.put(b"x", "x")
         with stopped(daemon.pid):
             assert peer.ask() == "calling"
+            wait_until(lambda: sleeping(peer.pid))
             peer.send_signal(signal.SIGINT)
             assert peer.hear() == "interrupted"
         assert peer.ask() == "['x']"
