@@ -1,6 +1,10 @@
 #include "server/store.h"
 
+#include <malloc.h>
+
 #include <algorithm>
+
+#include "common/bounds.h"
 
 namespace tensorlend::internal {
 
@@ -22,6 +26,11 @@ uint64_t StoredValue::index_bytes() const {
   return bytes;
 }
 
+Store::~Store() {
+  loop_.Cancel(expiry_timer_);
+  if (trim_timer_.has_value()) loop_.Cancel(*trim_timer_);
+}
+
 void Store::Insert(ValuePtr value) {
   const uint64_t serial = value->serial;
   if (!value->name.empty()) {
@@ -34,6 +43,7 @@ void Store::Insert(ValuePtr value) {
     if (value->expires < expiry_timer_.first) ScheduleExpiry();
   }
   Account(*value, /*adding=*/true);
+  peak_index_bytes_ = std::max(peak_index_bytes_, index_bytes_);
   by_serial_.emplace(serial, std::move(value));
 }
 
@@ -43,6 +53,7 @@ void Store::Remove(const StoredValue& value) {
   by_scope_.erase({value.scope, serial});
   by_expiry_.erase({value.expires, serial});
   Account(value, /*adding=*/false);
+  ScheduleTrim();
   on_remove_(serial);
   by_serial_.erase(serial);  // Last: this may destroy `value`.
 }
@@ -106,6 +117,21 @@ void Store::ScheduleExpiry() {
       Remove(*Find(by_expiry_.begin()->second));
     }
     ScheduleExpiry();
+  });
+}
+
+// By itself, malloc gives back only the top of its heap. Trimming walks every
+// free chunk, so it waits until most of the index has gone.
+void Store::ScheduleTrim() {
+  constexpr uint64_t kMinPeakBytes = 4 * kMiB;
+  if (trim_timer_.has_value() || peak_index_bytes_ < kMinPeakBytes ||
+      index_bytes_ > peak_index_bytes_ / 8) {
+    return;
+  }
+  trim_timer_ = loop_.At(Now() + absl::Seconds(1), [this] {
+    trim_timer_.reset();
+    peak_index_bytes_ = index_bytes_;
+    malloc_trim(0);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -87,7 +88,7 @@ class Store {
       : loop_(loop), on_remove_(std::move(on_remove)) {}
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
-  ~Store() { loop_.Cancel(expiry_timer_); }
+  ~Store();
 
   // Replaces the value with the same name, if there is one.
   void Insert(ValuePtr value);
@@ -111,6 +112,7 @@ class Store {
  private:
   void Account(const StoredValue& value, bool adding);
   void ScheduleExpiry();
+  void ScheduleTrim();
 
   EventLoop& loop_;
   std::function<void(uint64_t)> on_remove_;
@@ -122,6 +124,8 @@ class Store {
   EventLoop::TimerId expiry_timer_ = {kNever, 0};
   Ledger ledger_;
   uint64_t index_bytes_ = 0;
+  uint64_t peak_index_bytes_ = 0;  // Since the heap was last trimmed.
+  std::optional<EventLoop::TimerId> trim_timer_;
 };
 
 }  // namespace tensorlend::internal
