@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 
 #include "absl/strings/str_format.h"
+#include "common/channels/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -41,10 +42,7 @@ void Attachment::Listen(Bell& bell, std::shared_ptr<const void> memory) {
 }
 
 absl::Status Attachment::WhyUnusable() const {
-  if (closed_ || link_->closed()) {
-    return absl::UnavailableError(absl::StrFormat(
-        "This end of the channel %s is closed.", Quote(channel_)));
-  }
+  if (closed_ || link_->closed()) return EndIsClosed(channel_);
   if (!connection_->wire().alive()) {
     return absl::UnavailableError(absl::StrFormat(
         "The connection to the daemon was lost, and with it the undelivered "

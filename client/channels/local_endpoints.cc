@@ -61,8 +61,10 @@ class Local : public Interface {
     }
     closed_ = true;
     const std::shared_ptr<End> end = Peek();
-    return end == nullptr || end->inherited() ? absl::OkStatus()
-                                              : end->Close(ending);
+    if (end == nullptr || end->inherited()) return absl::OkStatus();
+    absl::Status status = end->Close(ending);
+    Forget();
+    return status;
   }
 
  private:
@@ -71,13 +73,28 @@ class Local : public Interface {
     if (end != nullptr && end->inherited()) new std::shared_ptr(std::move(end));
   }
 
+  // Or a closed end would keep its rings mapped, and a closed client's socket
+  // open, for as long as anything referred to it.
+  void Forget() {
+    std::shared_ptr<End> end;  // It must not die under the lock.
+    {
+      const auto lock = ForkLock();
+      end.swap(end_);
+    }
+    if (cache_in_use_.exchange(true, std::memory_order_acquire)) return;
+    Retire(std::move(cached_));
+    cache_in_use_.store(false, std::memory_order_release);
+  }
+
   std::shared_ptr<End> Peek() {
     const auto lock = ForkLock();
     return end_;
   }
 
   absl::Status CheckOpen() const {
-    return closed_ ? EndIsClosed() : absl::OkStatus();
+    if (!closed_) return absl::OkStatus();
+    return EndIsClosed(request_.has_sender() ? request_.sender().channel()
+                                             : request_.receiver().channel());
   }
 
   absl::StatusOr<std::shared_ptr<End>> Reattach() {

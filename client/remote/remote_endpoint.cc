@@ -69,7 +69,9 @@ void Ledger::Remove(const v1::Settlement& known) {
 }
 
 absl::Status RemoteEndpoint::CheckOpen() const {
-  return closed_ ? EndIsClosed() : absl::OkStatus();
+  if (!closed_) return absl::OkStatus();
+  return EndIsClosed(request_.has_sender() ? request_.sender().channel()
+                                           : request_.receiver().channel());
 }
 
 absl::Status RemoteEndpoint::Explain(const absl::Status& status) const {

@@ -36,8 +36,9 @@ absl::Status EndOfStream(std::string_view channel) {
       absl::StrFormat("The stream on %s has ended.", Quote(channel)));
 }
 
-absl::Status EndIsClosed() {
-  return absl::UnavailableError("This end of the channel is closed.");
+absl::Status EndIsClosed(std::string_view channel) {
+  return absl::UnavailableError(
+      absl::StrFormat("This end of the channel %s is closed.", Quote(channel)));
 }
 
 absl::Status NotARequest() {

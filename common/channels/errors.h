@@ -19,7 +19,7 @@ absl::Status NoReply(std::string_view channel, absl::Duration timeout);
 std::string WillHaveNoReply(std::string_view channel);
 
 absl::Status EndOfStream(std::string_view channel);
-absl::Status EndIsClosed();
+absl::Status EndIsClosed(std::string_view channel);
 absl::Status NotARequest();
 
 }  // namespace tensorlend::internal
