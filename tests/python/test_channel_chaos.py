@@ -1,14 +1,9 @@
-"""Channels under random kills, and with their control memory overwritten.
+"""Channels whose control memory is overwritten at random.
 
-$TENSORLEND_TEST_SEED and $TENSORLEND_TEST_KILLS make another run, or a longer one.
+$TENSORLEND_TEST_SEED and $TENSORLEND_TEST_ROUNDS make another run, or a longer one.
 """
 
-import contextlib
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +12,7 @@ from support import Peer, wait_for_stats, wait_until
 import tensorlend as tl
 
 SEED = int(os.environ.get("TENSORLEND_TEST_SEED", "1"))
-KILLS = int(os.environ.get("TENSORLEND_TEST_KILLS", "60"))
+ROUNDS = int(os.environ.get("TENSORLEND_TEST_ROUNDS", "15"))
 
 
 @pytest.fixture
@@ -29,27 +24,6 @@ def daemon(monkeypatch):
 
 def descriptors(daemon):
     return len(os.listdir(f"/proc/{daemon.pid}/fd"))
-
-
-def test_random_kills_tear_nothing_lose_nothing_and_leak_nothing(daemon, client):
-    baseline = descriptors(daemon)
-    command = [sys.executable, Path(__file__).with_name("chaos.py"), str(SEED), str(KILLS)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
-    counts = json.loads(result.stdout)
-    print(counts)
-    assert counts["lost"] <= counts["given_up"] <= KILLS // 4
-    # The groups outlive their members, and keep what those left.
-    wait_until(lambda: len(client.stats()["clients"]) == 1)
-    for channel, group in [("frames", "workers"), ("requests", "servers")]:
-        with client.receiver(channel, group=group) as rx, contextlib.suppress(TimeoutError):
-            while True:
-                rx.recv(0)
-    wait_for_stats(client, used_bytes=0, pooled_bytes=0, leases=0)
-    for channel in ("frames", "requests"):
-        client.delete_channel(channel)
-    wait_for_stats(client, channels={})
-    wait_until(lambda: descriptors(daemon) == baseline)
 
 
 SCRIBBLER = """
@@ -115,7 +89,7 @@ SCRIBBLER = """
 """
 
 
-@pytest.mark.parametrize("seed", range(SEED, SEED + KILLS // 4))
+@pytest.mark.parametrize("seed", range(SEED, SEED + ROUNDS))
 def test_overwritten_control_memory_harms_only_its_channel(daemon, client, seed):
     baseline = descriptors(daemon)
     data = np.arange(1000)

@@ -1,0 +1,84 @@
+"""What a process holds, as /proc shows it."""
+
+import os
+import time
+from pathlib import Path
+
+from ledger import require
+
+MIB = 1 << 20
+# Threads that start on demand bring stacks and heaps, and malloc keeps some of what is freed.
+SLACK = {"mappings": 40, "private_bytes": 16 * MIB}
+_IDLE = dict.fromkeys(["used_bytes", "pooled_bytes", "values", "leases", "waiters", "runs"], 0)
+
+
+def _status(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def footprint(pid):
+    """`private_bytes` is the resident memory apart from files and shared memory."""
+    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {
+        "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+        "shared_mappings": sum("/memfd:" in line or "/dev/shm/" in line for line in maps),
+        "mappings": len(maps),
+        "private_bytes": int(_status(pid)["RssAnon"][0]) * 1024,
+    }
+
+
+def excess(now, baseline, slack):
+    """Describes each gauge that is more than its slack, if it has any, above the baseline."""
+    return [
+        f"{name} {now[name]} against {before}"
+        for name, before in baseline.items()
+        if now[name] > before + slack.get(name, 0)
+    ]
+
+
+class Baseline:
+    """An idle daemon with one client. A later daemon, started in the same way, has the same one."""
+
+    grace = 30  # Seconds for what has been freed to show.
+
+    def __init__(self, pid, client):
+        self.pid = pid
+        self.await_idle(client)
+        self.gauges = footprint(pid)
+        self._shm = set(os.listdir("/dev/shm"))
+
+    def await_idle(self, client, clients=1, more=list):
+        """Waits until the daemon has lent and stored nothing, and `more` lists no problem."""
+        deadline = time.monotonic() + self.grace
+        while True:
+            stats = client.stats()
+            stats["clients"] = len(stats["clients"])
+            if not (problems := excess(stats, _IDLE | {"clients": clients}, {}) + more()):
+                return
+            require(time.monotonic() < deadline, "leak: " + "; ".join(problems))
+            time.sleep(0.01)
+
+    def await_return(self, client):
+        """Returns the daemon's footprint once it is back."""
+
+        def problems():
+            return [
+                *(f"channel {name}" for name in client.stats()["channels"]),
+                *excess(footprint(self.pid), self.gauges, SLACK),
+                *(f"/dev/shm/{name}" for name in set(os.listdir("/dev/shm")) - self._shm),
+            ]
+
+        self.await_idle(client, more=problems)
+        return footprint(self.pid)
+
+
+def available_bytes():
+    """The memory that can be had, within the cgroup's limit if there is one."""
+    line = next(x for x in Path("/proc/meminfo").read_text().splitlines() if "MemAvailable" in x)
+    amounts = [int(line.split()[1]) * 1024]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        path = Path("/sys/fs/cgroup", name)
+        if path.exists() and path.read_text().strip().isdigit():
+            amounts.append(int(path.read_text()))
+    return min(amounts)
