@@ -133,9 +133,11 @@ void Pool::Quarantine(Extent extent) {
 
 absl::StatusOr<Extent> Pool::TakeCold(uint64_t needed) {
   const uint64_t unit = backend_->granularity();
-  const uint64_t usual_segment = RoundUp(
-      std::clamp(committed_ / 2, kMinSegmentBytes, kMaxSharedSegmentBytes),
-      unit);
+  // Without what is quarantined, or each crash would cost more than the last.
+  const uint64_t usual_segment =
+      RoundUp(std::clamp((committed_ - quarantined_) / 2, kMinSegmentBytes,
+                         kMaxSharedSegmentBytes),
+              unit);
   // Commit ahead, but only a small part of the room that is left.
   const uint64_t ahead =
       RoundDown(std::min(backend_->sparse() ? kCommitStepBytes : usual_segment,
