@@ -35,7 +35,7 @@ from gauges import SLACK, Baseline, footprint
 from ledger import Book, Failure, Ledger, require
 from payloads import contents
 from processes import Family
-from store_roles import LASTING, WEIGHTS, Runner, Storer, ThreadedStorer, put_models
+from store_roles import LASTING, MEMORY_LIMIT, WEIGHTS, Runner, Storer, ThreadedStorer, put_models
 from worker import Worker, channel_name
 
 import tensorlend as tl
@@ -140,7 +140,11 @@ class Chaos:
             for stream in (1, 2):
                 os.dup2(log, stream)
             # Idle memory is given back, and senders' stock recalled, all the time.
-            limits = ["--memory-limit=512MiB", "--gpu-memory-limit=8GiB", "--idle-seconds=0.05"]
+            limits = [
+                f"--memory-limit={MEMORY_LIMIT}",
+                "--gpu-memory-limit=8GiB",
+                "--idle-seconds=0.05",
+            ]
             os.execvp("tensorlend", ["tensorlend", "serve", f"--address={self.address}", *limits])
 
         self.daemon = self.family.start("the daemon", serve)

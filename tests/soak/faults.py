@@ -98,7 +98,7 @@ class Leaks(Chaos):
         self.baseline.grace = 0
         for _ in range(100):
             client.put(np.ones(1), meta={"text": "x" * 200_000})
-        for index in range(50):
+        for index in range(70):
             client.receiver(f"kept {index}", "group").close()
         name = f"/dev/shm/tensorlend-soak-{os.getpid()}"
         with open(name, "x"):

@@ -7,8 +7,8 @@ from pathlib import Path
 from ledger import require
 
 MIB = 1 << 20
-# Threads that start on demand bring stacks and heaps, and malloc keeps some of what is freed.
-SLACK = {"mappings": 40, "private_bytes": 16 * MIB}
+# Threads start on demand, each with four mappings, and malloc keeps some of what is freed.
+SLACK = {"threads": 12, "mappings": 56, "private_bytes": 16 * MIB}
 _IDLE = dict.fromkeys(["used_bytes", "pooled_bytes", "values", "leases", "waiters", "runs"], 0)
 
 
@@ -20,11 +20,13 @@ def _status(pid):
 def footprint(pid):
     """`private_bytes` is the resident memory apart from files and shared memory."""
     maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    status = _status(pid)
     return {
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
         "shared_mappings": sum("/memfd:" in line or "/dev/shm/" in line for line in maps),
         "mappings": len(maps),
-        "private_bytes": int(_status(pid)["RssAnon"][0]) * 1024,
+        "threads": int(status["Threads"][0]),
+        "private_bytes": int(status["RssAnon"][0]) * 1024,
     }
 
 

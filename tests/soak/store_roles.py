@@ -12,6 +12,7 @@ from worker import Role
 
 import tensorlend as tl
 
+MEMORY_LIMIT = 512 << 20
 NAMES = 12  # Under each prefix.
 WAIT = 30  # For memory.
 # The supervisor deletes these. Every other value has to go by itself.
@@ -145,9 +146,16 @@ class Storer(Role):
             self.client.empty(data.shape, data.dtype, self.worker.device(), WAIT), data
         )
 
+    def crowd(self):
+        """Asks for too much, which makes the daemon recall every sender's stock."""
+        if not self.worker.in_restart:
+            with contextlib.suppress(tl.OutOfMemoryError):
+                self.client.empty(MEMORY_LIMIT, "uint8")
+                require(False, "the daemon lent memory that was in use")
+
     CALLS = (
         *(replace, get, get, get_newer, delete, offer, take, expire, scope),
-        *(write_to_copy, write_in_place, put_again, discard),
+        *(write_to_copy, write_in_place, put_again, discard, crowd),
     )
 
 
