@@ -6,6 +6,7 @@ project(tensorlend VERSION ${version} LANGUAGES CXX)
 
 option(TENSORLEND_PYTHON "Build the Python package" ON)
 option(TENSORLEND_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORLEND_SANITIZE "Build with sanitizers, and the fuzzers; needs Clang" OFF)
 
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
@@ -21,6 +22,9 @@ if(TENSORLEND_TESTS)
 endif()
 
 include(cmake/install.cmake)
+if(TENSORLEND_SANITIZE)
+  include(cmake/sanitizers.cmake)
+endif()
 
 # Everything that a user runs, without the tests.
 add_custom_target(product)

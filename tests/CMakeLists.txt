@@ -8,4 +8,5 @@ add_test(NAME tensorlend_tests COMMAND tensorlend_tests)
 
 add_subdirectory(benchmarks)
 add_subdirectory(fake_cuda)
+add_subdirectory(fuzz)
 add_subdirectory(rings)

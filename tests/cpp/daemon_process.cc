@@ -26,7 +26,12 @@ DaemonProcess::DaemonProcess(std::vector<std::string> flags)
 }
 
 DaemonProcess::~DaemonProcess() {
-  Kill();
+  // An orderly end, which is when a sanitized daemon looks for leaks.
+  if (pid_ != 0) {
+    kill(pid_, SIGTERM);
+    kill(pid_, SIGCONT);
+    waitpid(pid_, nullptr, 0);
+  }
   std::error_code ignored;
   std::filesystem::remove_all(directory_, ignored);
 }
