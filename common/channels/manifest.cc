@@ -172,7 +172,9 @@ absl::Status DecodeManifest(const void* shared, uint64_t limit,
   out.members.clear();
   if (!reader.Copy(out.parts.data(), header.parts)) return DamagedRing();
   for (const Manifest::Part& part : out.parts) {
-    if (part.slot >= Ring::kSlots) return DamagedRing();
+    if (part.slot >= Ring::kSlots || part.block.offset % kBlockAlignment != 0) {
+      return DamagedRing();
+    }
   }
   for (uint32_t i = 0; i < header.members; ++i) {
     TL_RETURN_IF_ERROR(ReadMember(reader, out));
