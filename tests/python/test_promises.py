@@ -38,11 +38,31 @@ def test_an_export_alone_keeps_its_bytes(client):
     wait_for_stats(client, used_bytes=0)
 
 
+def test_a_recall_of_stock_spares_views_and_undelivered_messages(client):
+    with client.sender("c") as tx, client.receiver("c") as rx:
+        tx.send(np.full(MIB, 1, np.uint8))
+        view = rx.recv()
+        view.ack()
+        tx.send(np.full(MIB, 2, np.uint8))
+        with pytest.raises(MemoryError):
+            client.empty(client.stats()["limit_bytes"], "uint8")
+        churn(client, MIB)
+        assert (view.numpy() == 1).all()
+        assert (rx.recv().numpy() == 2).all()
+
+
 def test_pages_are_reserved_before_they_are_lent(daemon, client):
     untouched = client.empty(64 * MIB, "uint8")
     files = Path(f"/proc/{daemon.pid}/fd").iterdir()
     segments = [file for file in files if "memfd:tensorlend" in os.readlink(file)]
     assert sum(segment.stat().st_blocks * 512 for segment in segments) >= untouched.nbytes
+
+
+def test_a_cpu_value_is_not_copied_to_a_device_for_writing():
+    with tl.serve("8MiB", npu="emulate"), tl.connect() as client:
+        client.put(np.ones(3), "x", mutable=True)
+        with pytest.raises(ValueError, match="writing to a copy"):
+            client.get("x", mode="r+", device="npu:0")
 
 
 def test_a_reply_that_comes_after_ctrl_c_is_released(daemon, client):
