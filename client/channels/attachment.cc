@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/channels/errors.h"
+#include "common/channels/options.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -22,8 +23,7 @@ absl::StatusOr<v1::AttachResponse> Attachment::Attach(
         "Use the same release for both.",
         kRingVersion, connection_->ring_version()));
   }
-  channel_ = request.has_sender() ? request.sender().channel()
-                                  : request.receiver().channel();
+  channel_ = ChannelOf(request);
   v1::ClientFrame frame;
   *frame.mutable_attach() = request;
   TL_ASSIGN_OR_RETURN(Reply reply, CallBriefly(*connection_, frame));

@@ -7,6 +7,7 @@
 #include "client/channels/inbound.h"
 #include "client/channels/requester.h"
 #include "common/channels/errors.h"
+#include "common/channels/options.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -93,8 +94,7 @@ class Local : public Interface {
 
   absl::Status CheckOpen() const {
     if (!closed_) return absl::OkStatus();
-    return EndIsClosed(request_.has_sender() ? request_.sender().channel()
-                                             : request_.receiver().channel());
+    return EndIsClosed(ChannelOf(request_));
   }
 
   absl::StatusOr<std::shared_ptr<End>> Reattach() {

@@ -4,6 +4,7 @@
 #include "client/fork_lock.h"
 #include "client/suspender.h"
 #include "common/channels/errors.h"
+#include "common/channels/options.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -70,8 +71,7 @@ void Ledger::Remove(const v1::Settlement& known) {
 
 absl::Status RemoteEndpoint::CheckOpen() const {
   if (!closed_) return absl::OkStatus();
-  return EndIsClosed(request_.has_sender() ? request_.sender().channel()
-                                           : request_.receiver().channel());
+  return EndIsClosed(ChannelOf(request_));
 }
 
 absl::Status RemoteEndpoint::Explain(const absl::Status& status) const {

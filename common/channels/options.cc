@@ -29,9 +29,7 @@ absl::Status CheckChannelName(std::string_view name) {
 
 absl::Status CheckAttach(const v1::AttachRequest& request) {
   if (request.inbox_of() == 0) {
-    TL_RETURN_IF_ERROR(CheckChannelName(request.has_sender()
-                                            ? request.sender().channel()
-                                            : request.receiver().channel()));
+    TL_RETURN_IF_ERROR(CheckChannelName(ChannelOf(request)));
   }
   if (request.has_sender()) {
     return CheckDepth("backlog", BacklogOf(request.sender()), 0);
@@ -43,6 +41,11 @@ absl::Status CheckAttach(const v1::AttachRequest& request) {
   }
   TL_RETURN_IF_ERROR(CheckLabel("group name", receiver.group()));
   return CheckDepth("capacity", RuleOf(receiver).capacity, 1);
+}
+
+const std::string& ChannelOf(const v1::AttachRequest& request) {
+  return request.has_sender() ? request.sender().channel()
+                              : request.receiver().channel();
 }
 
 uint32_t BacklogOf(const v1::OpenSenderRequest& request) {

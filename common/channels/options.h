@@ -3,6 +3,7 @@
 #define TENSORLEND_COMMON_CHANNELS_OPTIONS_H_
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -13,6 +14,8 @@ namespace tensorlend::internal {
 
 absl::Status CheckChannelName(std::string_view name);
 absl::Status CheckAttach(const v1::AttachRequest& request);
+
+const std::string& ChannelOf(const v1::AttachRequest& request);
 
 // These apply the defaults.
 uint32_t BacklogOf(const v1::OpenSenderRequest& request);

@@ -43,9 +43,7 @@ absl::Status Channels::CheckRoom() const {
 
 absl::StatusOr<Channel*> Channels::Open(SessionId session,
                                         const v1::AttachRequest& request) {
-  Key key = {request.has_sender() ? request.sender().channel()
-                                  : request.receiver().channel(),
-             request.inbox_of()};
+  Key key = {ChannelOf(request), request.inbox_of()};
   std::string name = key.first;
   if (key.second != 0) {
     key.first.clear();
