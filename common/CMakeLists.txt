@@ -1,7 +1,7 @@
 add_library(tensorlend_common STATIC
   address.cc backends.cc copier.cc device.cc dlpack.cc dtype.cc frames.cc host_copy.cc layout.cc
   messages.cc npu_backend.cc ref.cc shm_backend.cc text.cc
-  bulk_copy.cc cgroup.cc parallel.cc plane_copy.cc
+  bulk_copy.cc cgroup.cc parallel.cc parse_cost.cc plane_copy.cc
   channels/bell.cc channels/errors.cc channels/manifest.cc channels/options.cc
   cuda/backend.cc cuda/copy.cc cuda/driver.cc cuda/fence.cc cuda/gpu.cc cuda/identity.cc
   cuda/pinned_backend.cc

@@ -2,15 +2,15 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 
 #include "absl/strings/str_format.h"
 #include "common/bounds.h"
-#include "google/protobuf/descriptor.h"
-#include "google/protobuf/io/coded_stream.h"
-#include "google/protobuf/wire_format_lite.h"
+#include "common/parse_cost.h"
+#include "common/status.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -41,30 +41,6 @@ ssize_t SendWithFd(int socket, std::string_view bytes, int fd) {
   header->cmsg_len = CMSG_LEN(sizeof(int));
   std::memcpy(CMSG_DATA(header), &fd, sizeof(int));
   return sendmsg(socket, &message, flags);
-}
-
-// Two bytes on the wire can be a hundred in memory, so the submessages of a
-// large frame are counted before it is parsed. Returns false once there are
-// more than `allowance`.
-bool CountSubmessages(google::protobuf::io::CodedInputStream& in,
-                      const google::protobuf::Descriptor& type,
-                      int64_t& allowance) {
-  using Format = google::protobuf::internal::WireFormatLite;
-  while (const uint32_t tag = in.ReadTag()) {
-    const auto* field = type.FindFieldByNumber(Format::GetTagFieldNumber(tag));
-    const bool nested =
-        field != nullptr && field->message_type() != nullptr &&
-        Format::GetTagWireType(tag) == Format::WIRETYPE_LENGTH_DELIMITED;
-    if ((nested || field == nullptr) && --allowance < 0) return false;
-    if (!nested) {
-      if (!Format::SkipField(&in, tag)) break;  // The parser will say so.
-      continue;
-    }
-    const auto outer = in.ReadLengthAndPushLimit();
-    if (!CountSubmessages(in, *field->message_type(), allowance)) return false;
-    in.PopLimit(outer);
-  }
-  return true;
 }
 
 }  // namespace
@@ -112,7 +88,11 @@ ssize_t FrameReader::Fill(int socket, int flags) {
   }
   // The buffer grows with the bytes that arrive, not with a header's claim.
   if (end_ == buffer_.size()) {
-    buffer_.resize(std::max(kSmallBufferBytes, 2 * end_));
+    const size_t frame = FrameBytes(0);
+    const size_t size = std::max(
+        kSmallBufferBytes, frame > end_ ? std::min(frame, 2 * end_) : 2 * end_);
+    buffer_.reserve(size);
+    buffer_.resize(size);
   }
   iovec data = {buffer_.data() + end_, buffer_.size() - end_};
   FdControl control = {};
@@ -124,7 +104,12 @@ ssize_t FrameReader::Fill(int socket, int flags) {
   message.msg_controllen = CMSG_LEN(sizeof(int));
   const ssize_t received = recvmsg(socket, &message, flags | MSG_CMSG_CLOEXEC);
   if (received <= 0) return received;
-  end_ += received;
+  const size_t skipped = std::min<size_t>(skip_, received);
+  if (skipped > 0) {
+    std::memmove(&buffer_[end_], &buffer_[end_] + skipped, received - skipped);
+    skip_ -= skipped;
+  }
+  end_ += received - skipped;
   const cmsghdr* header = CMSG_FIRSTHDR(&message);
   if (header != nullptr && header->cmsg_type == SCM_RIGHTS &&
       header->cmsg_len == CMSG_LEN(sizeof(int))) {
@@ -137,12 +122,15 @@ ssize_t FrameReader::Fill(int socket, int flags) {
   return received;
 }
 
+size_t FrameReader::FrameBytes(size_t at) const {
+  uint32_t size = 0;
+  if (end_ - at >= kHeaderBytes) std::memcpy(&size, &buffer_[at], kHeaderBytes);
+  return kHeaderBytes + size;
+}
+
 absl::StatusOr<bool> FrameReader::Next(google::protobuf::Message& message) {
   const size_t available = end_ - begin_;
-  uint32_t size = 0;
-  if (available >= kHeaderBytes) {
-    std::memcpy(&size, &buffer_[begin_], kHeaderBytes);
-  }
+  const size_t size = FrameBytes(begin_) - kHeaderBytes;
   if (size > max_bytes_) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "A frame is %d bytes long; the limit is %d.", size, max_bytes_));
@@ -158,17 +146,13 @@ absl::StatusOr<bool> FrameReader::Next(google::protobuf::Message& message) {
   const char* body = buffer_.data() + begin_ + kHeaderBytes;
   begin_ += kHeaderBytes + size;
   if (size > kKeptBufferBytes) {
-    // A tensor has a device and a block.
-    int64_t allowance = (3 * kMaxBundleMembers) + kKiB;
     google::protobuf::io::CodedInputStream in(
         reinterpret_cast<const uint8_t*>(body), static_cast<int>(size));
-    if (!CountSubmessages(in, *message.GetDescriptor(), allowance)) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "A frame describes more than %d tensors.", kMaxBundleMembers));
-    }
+    TL_RETURN_IF_ERROR(
+        ParseCost(in, *message.GetDescriptor(), max_parsed_bytes_).status());
   }
   if (!message.ParseFromArray(body, static_cast<int>(size))) {
-    return absl::InvalidArgumentError("A frame is not a valid message.");
+    return MalformedMessage();
   }
   return true;
 }
@@ -183,6 +167,23 @@ UniqueFd FrameReader::TakeFd() {
 void FrameReader::Discard() {
   begin_ = end_;
   fds_.clear();
+}
+
+size_t FrameReader::grown_bytes() const {
+  return buffer_.size() - std::min(buffer_.size(), kSmallBufferBytes);
+}
+
+bool FrameReader::Shrink() {
+  size_t last = begin_;
+  while (FrameBytes(last) <= end_ - last) last += FrameBytes(last);
+  const bool kept = end_ - last <= kSmallBufferBytes;
+  if (!kept) {
+    skip_ = FrameBytes(last) - (end_ - last);
+    end_ = last;
+  }
+  buffer_ = std::vector<char>(buffer_.data() + begin_, buffer_.data() + end_);
+  end_ -= std::exchange(begin_, 0);
+  return kept;
 }
 
 }  // namespace tensorlend::internal

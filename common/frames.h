@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,27 +45,45 @@ class FrameWriter {
 // Reassembles frames and their descriptors. Not thread-safe.
 class FrameReader {
  public:
-  explicit FrameReader(size_t max_frame_bytes) : max_bytes_(max_frame_bytes) {}
+  explicit FrameReader(
+      size_t max_frame_bytes,
+      uint64_t max_parsed_bytes = std::numeric_limits<uint64_t>::max())
+      : max_bytes_(max_frame_bytes), max_parsed_bytes_(max_parsed_bytes) {}
 
   // Reads from the socket once. Returns as recv(2) does.
   ssize_t Fill(int socket, int flags);
 
   // Parses the next frame into `message`, or returns false if it is not all
-  // here yet. After an error the stream cannot be read further.
+  // here yet. ResourceExhausted skips one frame, which would take too much
+  // memory. After any other error the stream cannot be read further.
   absl::StatusOr<bool> Next(google::protobuf::Message& message);
 
   // Returns the oldest descriptor received. It is not valid if none came, or if
   // this process had no room for it.
   UniqueFd TakeFd();
+  // Whether one came, even if this process had no room for it.
+  bool has_fd() const { return !fds_.empty(); }
 
   // Drops everything received so far.
   void Discard();
 
+  bool empty() const { return begin_ == end_; }
+  // The memory that it has grown by, for large frames.
+  size_t grown_bytes() const;
+  // Gives that memory back. Returns false if it had to drop an unfinished
+  // frame, whose remainder will be skipped.
+  bool Shrink();
+
  private:
+  // Of the frame at `at`, with its header; only the header's if that is cut.
+  size_t FrameBytes(size_t at) const;
+
   size_t max_bytes_;
+  uint64_t max_parsed_bytes_;
   std::vector<char> buffer_;
   size_t begin_ = 0;  // The unparsed bytes are [begin_, end_).
   size_t end_ = 0;
+  size_t skip_ = 0;  // Still to come, of a dropped frame.
   std::deque<UniqueFd> fds_;
 };
 

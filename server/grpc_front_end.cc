@@ -1,7 +1,9 @@
 #include "server/grpc_front_end.h"
 
+#include <functional>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/strings/str_format.h"
 #include "common/messages.h"
 #include "common/status.h"
@@ -33,10 +35,57 @@ absl::Status Inline(Payload& payload, v1::Value& value) {
   return absl::OkStatus();
 }
 
+const google::protobuf::ServiceDescriptor& Descriptor() {
+  return *google::protobuf::DescriptorPool::generated_pool()->FindServiceByName(
+      v1::TensorService::service_full_name());
+}
+
+template <typename Base>
+class Refusal final : public Base {
+ public:
+  explicit Refusal(const absl::Status& status) { this->Finish(ToGrpc(status)); }
+  void OnDone() override { delete this; }
+};
+
 class Service final : public v1::TensorService::CallbackService {
  public:
   Service(EventLoop& loop, Handlers& handlers, bool remote)
-      : loop_(loop), handlers_(handlers), remote_(remote) {}
+      : loop_(loop), handlers_(handlers), remote_(remote) {
+    Route("OpenSession", &Service::OpenSession);
+    Route("Allocate", &Service::Allocate);
+    Route("Put", &Service::Put);
+    Route("Get", &Service::Get);
+    Route("Download", &Service::Download);
+    Route("Release", &Service::Release);
+    Route("Copy", &Service::Copy);
+    Route("Run", &Service::Run);
+    Route("Delete", &Service::Delete);
+    Route("List", &Service::List);
+    Route("Stats", &Service::Stats);
+    Route("OpenSender", &Service::OpenSender);
+    Route("OpenReceiver", &Service::OpenReceiver);
+    Route("Send", &Service::Send);
+    Route("Request", &Service::Request);
+    Route("Receive", &Service::Receive);
+    Route("Poll", &Service::Poll);
+    Route("Acknowledge", &Service::Acknowledge);
+    Route("Reply", &Service::Reply);
+    Route("CloseEndpoint", &Service::CloseEndpoint);
+    Route("DeleteChannel", &Service::DeleteChannel);
+    Route("Upload", new grpc::internal::CallbackClientStreamingHandler<
+                        Arrival<v1::UploadRequest>, v1::UploadResponse>(
+                        [this](Context* context, v1::UploadResponse* response) {
+                          return new UploadReactor(With(context), *response);
+                        }));
+    Route("Take",
+          new grpc::internal::CallbackBidiHandler<Arrival<v1::TakeRequest>,
+                                                  v1::TakeResponse>(
+              [this](Context* context) {
+                return new TakeReactor(With(context));
+              }));
+    // A method with no route would parse any request, from anyone.
+    CHECK_EQ(routes_, Descriptor().method_count());
+  }
 
   grpc::ServerWriteReactor<v1::OpenSessionResponse>* OpenSession(
       Context* context, const v1::OpenSessionRequest* request) override {
@@ -81,19 +130,9 @@ class Service final : public v1::TensorService::CallbackService {
     });
   }
 
-  grpc::ServerReadReactor<v1::UploadRequest>* Upload(
-      Context* context, v1::UploadResponse* response) override {
-    return new UploadReactor(With(context), *response);
-  }
-
   grpc::ServerWriteReactor<v1::DownloadResponse>* Download(
       Context* context, const v1::DownloadRequest* request) override {
     return new DownloadReactor(With(context), *request);
-  }
-
-  grpc::ServerBidiReactor<v1::TakeRequest, v1::TakeResponse>* Take(
-      Context* context) override {
-    return new TakeReactor(With(context));
   }
 
   grpc::ServerUnaryReactor* Release(
@@ -147,8 +186,7 @@ class Service final : public v1::TensorService::CallbackService {
                                  const v1::ListRequest* request,
                                  v1::ListResponse* response) override {
     return Unary(context, [=, this](UnaryReactor* reactor) {
-      *response = handlers_.List(*request);
-      reactor->Conclude(absl::OkStatus());
+      reactor->Respond<v1::ListResponse>(handlers_.List(*request), *response);
     });
   }
 
@@ -156,8 +194,7 @@ class Service final : public v1::TensorService::CallbackService {
                                   const v1::StatsRequest* /*request*/,
                                   v1::StatsResponse* response) override {
     return Unary(context, [=, this](UnaryReactor* reactor) {
-      *response = handlers_.Stats();
-      reactor->Conclude(absl::OkStatus());
+      reactor->Respond<v1::StatsResponse>(handlers_.Stats(), *response);
     });
   }
 
@@ -222,6 +259,41 @@ class Service final : public v1::TensorService::CallbackService {
   }
 
  private:
+  // Takes `handler`, in place of the generated one.
+  void Route(const char* name, grpc::internal::MethodHandler* handler) {
+    MarkMethodCallback(Descriptor().FindMethodByName(name)->index(), handler);
+    ++routes_;
+  }
+
+  // Has `method` called with the requests that are admitted.
+  template <typename Request, typename Response>
+  void Route(const char* name, grpc::ServerUnaryReactor* (Service::*method)(
+                                   Context*, const Request*, Response*)) {
+    Route(name,
+          new grpc::internal::CallbackUnaryHandler<Arrival<Request>, Response>(
+              Admitting<Request>(method)));
+  }
+  template <typename Request, typename Response>
+  void Route(const char* name,
+             grpc::ServerWriteReactor<Response>* (Service::*method)(
+                 Context*, const Request*)) {
+    Route(name, new grpc::internal::CallbackServerStreamingHandler<
+                    Arrival<Request>, Response>(Admitting<Request>(method)));
+  }
+
+  template <typename Request, typename Base, typename... Response>
+  std::function<Base*(Context*, const Arrival<Request>*, Response*...)>
+  Admitting(Base* (Service::*method)(Context*, const Request*, Response*...)) {
+    return [this, method](Context* context, const Arrival<Request>* request,
+                          Response*... response) -> Base* {
+      const absl::Status status = Admit(*request, handlers_.traffic(), remote_);
+      if (status.ok())
+        return (this->*method)(context, &request->message, response...);
+      request->message = {};
+      return new Refusal<Base>(status);
+    };
+  }
+
   UnaryReactor* OnChannel(Context* context, const auto* request,
                           auto* response) {
     return Unary(context, [=](UnaryReactor* reactor) {
@@ -245,6 +317,7 @@ class Service final : public v1::TensorService::CallbackService {
   EventLoop& loop_;
   Handlers& handlers_;
   bool remote_;
+  int routes_ = 0;
 };
 
 }  // namespace

@@ -5,10 +5,8 @@
 #include <utility>
 
 #include "google/protobuf/descriptor.h"
-#include "google/protobuf/message.h"
 #include "grpcpp/server_context.h"
 #include "server/caller.h"
-#include "server/sessions.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -40,40 +38,6 @@ std::string_view NameOf(const ServerRpcInfo& info) {
   return method == nullptr ? "unknown" : std::string_view(method->name());
 }
 
-void ForbidLocalSessions(pb::Message& message) {
-  const pb::Reflection& reflection = *message.GetReflection();
-  std::vector<const pb::FieldDescriptor*> fields;
-  reflection.ListFields(message, &fields);
-  for (const pb::FieldDescriptor* field : fields) {
-    if (field->message_type() == nullptr) {
-      if ((field->name() == "session" || field->name() == "holder") &&
-          !IsRemoteSession(reflection.GetUInt64(message, field))) {
-        reflection.SetUInt64(&message, field, kForbiddenSession);
-      }
-    } else if (!field->is_repeated()) {
-      ForbidLocalSessions(*reflection.MutableMessage(&message, field));
-    } else {
-      for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
-        ForbidLocalSessions(
-            *reflection.MutableRepeatedMessage(&message, field, i));
-      }
-    }
-  }
-}
-
-class SessionGuard final : public Interceptor {
- public:
-  void Intercept(InterceptorBatchMethods* batch) override {
-    if (batch->QueryInterceptionHookPoint(Hook::POST_RECV_MESSAGE)) {
-      // Every method of ours has a generated request type.
-      if (auto* request = static_cast<pb::Message*>(batch->GetRecvMessage())) {
-        ForbidLocalSessions(*request);
-      }
-    }
-    batch->Proceed();
-  }
-};
-
 class Recorder final : public Interceptor {
  public:
   Recorder(EventLoop& loop, CallLog& calls, bool remote, ServerRpcInfo& info)
@@ -102,17 +66,20 @@ class Recorder final : public Interceptor {
   Instant start_ = Now();
 };
 
-template <typename Make>
-class Factory final
+class RecorderFactory final
     : public grpc::experimental::ServerInterceptorFactoryInterface {
  public:
-  explicit Factory(Make make) : make_(std::move(make)) {}
+  RecorderFactory(EventLoop& loop, CallLog& calls, bool remote)
+      : loop_(loop), calls_(calls), remote_(remote) {}
+
   Interceptor* CreateServerInterceptor(ServerRpcInfo* info) override {
-    return make_(*info);
+    return new Recorder(loop_, calls_, remote_, *info);
   }
 
  private:
-  Make make_;
+  EventLoop& loop_;
+  CallLog& calls_;
+  bool remote_;
 };
 
 }  // namespace
@@ -121,18 +88,8 @@ std::vector<
     std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>>
 MakeInterceptors(EventLoop& loop, CallLog& calls, bool remote) {
   decltype(MakeInterceptors(loop, calls, remote)) factories;
-  const auto add = [&](auto make) {
-    factories.push_back(std::make_unique<Factory<decltype(make)>>(make));
-  };
-  if (remote) {
-    add([](ServerRpcInfo& info) {
-      return OurMethod(info) != nullptr ? new SessionGuard : nullptr;
-    });
-  }
   if (calls.enabled()) {
-    add([&loop, &calls, remote](ServerRpcInfo& info) {
-      return new Recorder(loop, calls, remote, info);
-    });
+    factories.push_back(std::make_unique<RecorderFactory>(loop, calls, remote));
   }
   return factories;
 }

@@ -11,8 +11,7 @@
 
 namespace tensorlend::internal {
 
-// They record each call in `calls`. With `remote`, they also see that no field
-// of a request called `session` or `holder` names a local client's session.
+// They record each call in `calls`.
 std::vector<
     std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>>
 MakeInterceptors(EventLoop& loop, CallLog& calls, bool remote);

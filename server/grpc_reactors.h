@@ -5,11 +5,14 @@
 #include <string>
 #include <utility>
 
+#include "absl/log/log.h"
+#include "absl/synchronization/mutex.h"
 #include "common/bounds.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
 #include "server/event_loop.h"
 #include "server/grpc_call.h"
+#include "server/grpc_requests.h"
 #include "tensorlend/v1/store.pb.h"
 
 namespace tensorlend::internal {
@@ -23,6 +26,11 @@ struct ReactorContext {
   grpc::CallbackServerContext& call;
   bool remote;
 };
+
+inline grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message())};
+}
 
 template <typename Base>
 class Reactor : public Base {
@@ -40,15 +48,16 @@ class Reactor : public Base {
     // First, so that the caller's next call finds that nothing has changed.
     OnLoop([this, status] {
       call_.Undo();
-      this->Finish(grpc::Status(static_cast<grpc::StatusCode>(status.code()),
-                                std::string(status.message())));
+      this->Finish(ToGrpc(status));
     });
   }
 
-  // Concludes with `result` as the response.
+  // Concludes with `result` as the response. On the event loop.
   template <typename Response>
   void Respond(absl::StatusOr<Response> result, Response& response) {
     if (!result.ok()) return Conclude(result.status());
+    const absl::Status room = Buffer(result->ByteSizeLong());
+    if (!room.ok()) return Conclude(room);
     response = *std::move(result);
     Conclude(absl::OkStatus());
   }
@@ -58,6 +67,10 @@ class Reactor : public Base {
   }
 
   void OnDone() override {
+    {
+      const absl::MutexLock lock(&mutex_);
+      done_ = true;
+    }
     OnLoop([this, cancelled = context_.call.IsCancelled()] {
       call_.End(/*delivered=*/ok_ && !cancelled);
       delete this;
@@ -67,10 +80,57 @@ class Reactor : public Base {
  protected:
   bool IsCancelled() const { return context_.call.IsCancelled(); }
 
+  // Makes room for responses of that size to wait for the client to read them.
+  // On the event loop.
+  absl::Status Buffer(uint64_t bytes) {
+    // Each is kept both as a message and serialised.
+    if (bytes <= kGrpcCallBytes || buffers_.Set(2 * bytes)) {
+      return absl::OkStatus();
+    }
+    return traffic().grpc_buffers.Full();
+  }
+  void NoteProgress() {
+    OnLoop([this] { buffers_.Touch(); });
+  }
+
+  // For a stream of requests, which counts as a waiting call.
+  template <typename Request>
+  void StartReading(Arrival<Request>& request) {
+    const absl::Status room = traffic().waiting_calls.CheckRoom();
+    if (!room.ok()) return Conclude(room);
+    request.claim = traffic().waiting_calls.Take(kGrpcCallBytes);
+    this->StartRead(&request);
+  }
+  // Only the `first` of a stream's requests is kept, and so counted.
+  template <typename Request>
+  absl::Status Parse(Arrival<Request>& request, bool first) {
+    TL_ASSIGN_OR_RETURN(const uint64_t cost,
+                        ParseRequest(request.bytes, request.message, traffic(),
+                                     context_.remote));
+    if (!first) return absl::OkStatus();
+    request.claim.reset();
+    TL_ASSIGN_OR_RETURN(request.claim, traffic().waiting_calls.TakeIfRoom(
+                                           kGrpcCallBytes + (2 * cost)));
+    return absl::OkStatus();
+  }
+
  private:
+  Traffic& traffic() { return context_.handlers.traffic(); }
+
+  void Evict() {
+    LOG_EVERY_N_SEC(WARNING, 1) << "Cancelling a gRPC call whose client does "
+                                   "not read: "
+                                << traffic().grpc_buffers.Full().message();
+    const absl::MutexLock lock(&mutex_);
+    if (!done_) context_.call.TryCancel();
+  }
+
   ReactorContext context_;
   GrpcCall call_;
   bool ok_ = false;
+  Buffers::Share buffers_{traffic().grpc_buffers, [this] { Evict(); }};
+  absl::Mutex mutex_;
+  bool done_ ABSL_GUARDED_BY(mutex_) = false;  // So gRPC's context may be gone.
 };
 
 using UnaryReactor = Reactor<grpc::ServerUnaryReactor>;

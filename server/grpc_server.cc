@@ -1,5 +1,6 @@
 #include "server/grpc_server.h"
 
+#include <array>
 #include <chrono>
 #include <utility>
 
@@ -9,6 +10,7 @@
 #include "common/status.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
@@ -35,6 +37,12 @@ class Side {
         GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
         kMinPingIntervalMs);
     builder_.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+    // Ends connections that never speak.
+    builder_.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
+                                kKeepaliveTimeoutMs);
+    // For what the daemon never sees, such as half of a message.
+    builder_.SetResourceQuota(grpc::ResourceQuota().Resize(
+        2 * handlers.traffic().grpc_buffers.limit_bytes()));
     builder_.experimental().SetInterceptorCreators(
         MakeInterceptors(loop, handlers.calls(), remote));
     builder_.RegisterService(service_.get());
@@ -63,6 +71,15 @@ class Side {
   std::unique_ptr<grpc::Server> server_;
 };
 
+// gRPC aborts if it cannot open the few descriptors that it starts with.
+absl::Status CheckRoomToStart(const UniqueFd& any) {
+  std::array<UniqueFd, 16> spares;
+  for (UniqueFd& spare : spares) {
+    TL_ASSIGN_OR_RETURN(spare, any.Duplicate());
+  }
+  return absl::OkStatus();
+}
+
 class Server final : public GrpcServer {
  public:
   Server(EventLoop& loop, Handlers& handlers)
@@ -72,10 +89,13 @@ class Server final : public GrpcServer {
   }
 
   absl::Status Listen(UniqueFd socket) {
-    TL_ASSIGN_OR_RETURN(listener_, Listener::Start(loop_, std::move(socket),
-                                                   [this](UniqueFd client) {
-                                                     Adopt(std::move(client));
-                                                   }));
+    const auto adopt = [this](UniqueFd client) {
+      if (const absl::Status status = Adopt(std::move(client)); !status.ok()) {
+        LOG_EVERY_N_SEC(WARNING, 10) << "gRPC refused a client: " << status;
+      }
+    };
+    TL_ASSIGN_OR_RETURN(listener_,
+                        Listener::Start(loop_, std::move(socket), adopt));
     return absl::OkStatus();
   }
 
@@ -88,8 +108,8 @@ class Server final : public GrpcServer {
                              &port);
     // Or a second daemon on this port would get half of the clients.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
-                               kKeepaliveTimeoutMs);
+    builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
+                               static_cast<int>(handlers_.max_sessions()));
     // A host that vanishes sends no end-of-file.
     for (const auto& [name, value] : kKeepaliveArguments) {
       builder.AddChannelArgument(name, value);
@@ -113,20 +133,18 @@ class Server final : public GrpcServer {
   }
 
  private:
-  void Adopt(UniqueFd socket) {
+  absl::Status Adopt(UniqueFd socket) {
+    TL_RETURN_IF_ERROR(CheckRoomForClient(socket));
     // gRPC's threads wake every second or so, so they wait for a first client.
     if (local_ == nullptr) {
+      TL_RETURN_IF_ERROR(CheckRoomToStart(socket));
       auto side = std::make_unique<Side>(loop_, handlers_, /*remote=*/false);
       side->builder().experimental().AddPassiveListener(
           grpc::InsecureServerCredentials(), inlet_);
-      if (side->Start()) local_ = std::move(side);
+      if (!side->Start()) return absl::InternalError("It did not start.");
+      local_ = std::move(side);
     }
-    const absl::Status status =
-        local_ == nullptr ? absl::InternalError("It did not start.")
-                          : inlet_->AcceptConnectedFd(socket.Release());
-    if (!status.ok()) {
-      LOG_EVERY_N_SEC(WARNING, 10) << "gRPC refused a client: " << status;
-    }
+    return inlet_->AcceptConnectedFd(socket.Release());
   }
 
   EventLoop& loop_;

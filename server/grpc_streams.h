@@ -2,6 +2,7 @@
 #ifndef TENSORLEND_SERVER_GRPC_STREAMS_H_
 #define TENSORLEND_SERVER_GRPC_STREAMS_H_
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -34,16 +35,18 @@ class SessionReactor final
 };
 
 class UploadReactor final
-    : public Reactor<grpc::ServerReadReactor<v1::UploadRequest>> {
+    : public Reactor<grpc::ServerReadReactor<Arrival<v1::UploadRequest>>> {
  public:
   UploadReactor(ReactorContext context, v1::UploadResponse& response)
       : Reactor(context), response_(response) {
-    StartRead(&request_);
+    StartReading(arrival_);
   }
 
   void OnReadDone(bool ok) override {
     const bool first = !std::exchange(started_, true);
     if (!ok && IsCancelled()) return Conclude(absl::CancelledError());
+    const absl::Status parsed = ok ? Parse(arrival_, first) : absl::OkStatus();
+    if (!parsed.ok()) return Conclude(parsed);
     if (first != (ok && request_.has_put())) {
       return Conclude(absl::InvalidArgumentError(
           "An upload has `put` in its first message, and in no other."));
@@ -67,7 +70,8 @@ class UploadReactor final
           request_.data().size() - payload.remaining())));
     }
     const absl::Status status = payload.Write(request_.data());
-    status.ok() ? StartRead(&request_) : Conclude(status);
+    request_ = {};  // The next may be long in coming.
+    status.ok() ? StartRead(&arrival_) : Conclude(status);
   }
 
   void Publish() {
@@ -76,7 +80,8 @@ class UploadReactor final
     Conclude(put.status());
   }
 
-  v1::UploadRequest request_;
+  Arrival<v1::UploadRequest> arrival_;
+  v1::UploadRequest& request_ = arrival_.message;
   v1::UploadResponse& response_;
   bool started_ = false;
 };
@@ -91,6 +96,7 @@ class SendingReactor : public Reactor<Base> {
     if (!ok) return this->Conclude(absl::CancelledError());
     Payload& payload = this->call().payload();
     if (payload.remaining() == 0) return OnSent();
+    this->NoteProgress();
     response_.clear_value();
     const absl::Status status = payload.Read(kMiB, *response_.mutable_data());
     status.ok() ? this->StartWrite(&response_) : this->Conclude(status);
@@ -100,12 +106,16 @@ class SendingReactor : public Reactor<Base> {
   // `get` must outlive the call.
   void Send(const v1::GetRequest& get) {
     this->OnLoop([this, &get] {
-      this->call().Get(get, /*by_copy=*/true,
-                       [this](absl::StatusOr<v1::Value> value) {
-                         if (!value.ok()) return this->Conclude(value.status());
-                         *response_.mutable_value() = *std::move(value);
-                         this->StartWrite(&response_);
-                       });
+      this->call().Get(
+          get, /*by_copy=*/true, [this](absl::StatusOr<v1::Value> value) {
+            if (!value.ok()) return this->Conclude(value.status());
+            const absl::Status room = this->Buffer(
+                value->ByteSizeLong() +
+                std::min(this->call().payload().remaining(), kMiB));
+            if (!room.ok()) return this->Conclude(room);
+            *response_.mutable_value() = *std::move(value);
+            this->StartWrite(&response_);
+          });
     });
   }
 
@@ -132,16 +142,18 @@ class DownloadReactor final
 // GrpcCall undoes a take that ends in any other way.
 class TakeReactor final
     : public SendingReactor<
-          grpc::ServerBidiReactor<v1::TakeRequest, v1::TakeResponse>,
+          grpc::ServerBidiReactor<Arrival<v1::TakeRequest>, v1::TakeResponse>,
           v1::TakeResponse> {
  public:
   explicit TakeReactor(ReactorContext context) : SendingReactor(context) {
-    StartRead(&request_);
+    StartReading(arrival_);
   }
 
   void OnReadDone(bool ok) override {
     const bool first = !std::exchange(started_, true);
     if (!ok && IsCancelled()) return Conclude(absl::CancelledError());
+    const absl::Status parsed = ok ? Parse(arrival_, first) : absl::OkStatus();
+    if (!parsed.ok()) return Conclude(parsed);
     if (!ok || !(first ? request_.has_get() : request_.confirm())) {
       return Conclude(absl::InvalidArgumentError(
           "A take has `get` in its first message, and `confirm` in its "
@@ -153,10 +165,11 @@ class TakeReactor final
   }
 
  protected:
-  void OnSent() override { StartRead(&request_); }
+  void OnSent() override { StartRead(&arrival_); }
 
  private:
-  v1::TakeRequest request_;
+  Arrival<v1::TakeRequest> arrival_;
+  v1::TakeRequest& request_ = arrival_.message;
   bool started_ = false;
 };
 

@@ -19,6 +19,7 @@
 #include "server/quotas.h"
 #include "server/sessions.h"
 #include "server/store.h"
+#include "server/traffic.h"
 #include "tensorlend/v1/store.pb.h"
 
 namespace tensorlend::internal {
@@ -59,6 +60,9 @@ class Handlers {
   // Opens a session with a copy of the holds of `parent`. Never refuses, as the
   // child already has the views.
   SessionId ForkSession(SessionId parent);
+  // For a child whose socket was lost: nothing can say when its views are gone,
+  // so the holds of `parent` are kept until the daemon stops.
+  void KeepHoldsForEver(SessionId parent);
   absl::Status RenameSession(SessionId id, std::string_view name);
   // Deletes the session's scoped values, and evicts its endpoints.
   void EndSession(SessionId id);
@@ -122,6 +126,8 @@ class Handlers {
 
   CallLog& calls() { return calls_; }
   Peers& peers() { return *peers_; }
+  Traffic& traffic() { return traffic_; }
+  size_t max_sessions() const { return options_.max_sessions; }
   Quotas& quotas() { return quotas_; }
   const Store::Ledger& stored_bytes() const { return store_.ledger(); }
 
@@ -162,6 +168,8 @@ class Handlers {
   std::shared_ptr<const std::string> last_publisher_;
   CallLog calls_{options_.calls};
   Quotas quotas_;
+  Traffic traffic_{options_.index_limit_bytes};
+  SessionId lost_children_ = 0;
 
   Allocator allocator_;  // Outlives the blocks below.
   Sessions sessions_;

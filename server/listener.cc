@@ -1,14 +1,30 @@
 #include "server/listener.h"
 
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_format.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
+
+absl::Status CheckRoomForClient(const UniqueFd& socket) {
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  // A new descriptor has the lowest number that is free.
+  if (std::cmp_less(socket.get(), limit.rlim_cur - (limit.rlim_cur / 8))) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "The daemon has too many open files to take another client: its limit "
+      "is %d.",
+      limit.rlim_cur));
+}
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(EventLoop& loop,
                                                           UniqueFd socket,

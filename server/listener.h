@@ -11,6 +11,11 @@
 
 namespace tensorlend::internal {
 
+// Fails with ResourceExhausted if `socket`, which is new, is one of the last
+// eighth of the process's descriptors. Those are for segments, rings and forked
+// children, so that the clients already connected can go on.
+absl::Status CheckRoomForClient(const UniqueFd& socket);
+
 // Accepts connections on a listening socket, as non-blocking sockets.
 class Listener {
  public:

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
 
@@ -11,13 +12,29 @@
 #include "common/messages.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/listener.h"
 
 namespace tensorlend::internal {
 namespace {
 
-// Requests are not read while responses are queued, so only calls that were
-// already waiting can add up to this.
-constexpr size_t kMaxQueuedBytes = 4 * kMaxFrameBytes;
+// What the daemon keeps of a call while it waits.
+template <typename Request>
+uint64_t WaitingBytes(const Request& request) {
+  constexpr uint64_t kPerCall = 512;
+  constexpr uint64_t kPerTensor = 32;
+  uint64_t bytes = kPerCall + request.ByteSizeLong();
+  if constexpr (requires { request.tensors_size(); }) {
+    bytes += kPerTensor * request.tensors_size();
+  }
+  return bytes;
+}
+
+v1::DaemonFrame ErrorFrame(const absl::Status& status) {
+  v1::DaemonFrame frame;
+  frame.mutable_error()->set_code(status.raw_code());
+  frame.mutable_error()->set_message(status.message());
+  return frame;
+}
 
 bool IsUnixStreamSocket(int fd) {
   const auto option = [fd](int name) {
@@ -43,6 +60,7 @@ LocalConnection::LocalConnection(EventLoop& loop, Handlers& handlers,
 LocalConnection::~LocalConnection() {
   muted_ = true;
   CancelWaits();
+  loop_.Cancel(dismissal_);
   loop_.Unwatch(socket_.get());
 }
 
@@ -64,7 +82,8 @@ void LocalConnection::OnReady() {
   muted_ = true;
   CancelWaits();
   handlers_.CloseSession(session_);
-  for (const auto& [id, value] : unconfirmed_takes_) handlers_.Restore(value);
+  for (const auto& [id, take] : unconfirmed_takes_)
+    handlers_.Restore(take.value);
   owner_.Drop(*this);
 }
 
@@ -72,15 +91,20 @@ void LocalConnection::HandleFrames() {
   while (!hung_up_ && !awaiting_room_) {
     v1::ClientFrame frame;
     const absl::StatusOr<bool> parsed = reader_.Next(frame);
-    if (!parsed.ok()) {
+    if (IsResourceExhausted(parsed.status())) {
+      Dismiss(parsed.status());
+    } else if (!parsed.ok()) {
       HangUp(parsed.status());
     } else if (*parsed) {
       Handle(frame);
     } else {
-      return;
+      break;
     }
   }
   if (hung_up_) reader_.Discard();
+  // Or a large frame's memory would stay until the next one came.
+  if (reader_.empty() && reader_.grown_bytes() > kMiB) reader_.Shrink();
+  CountBuffers();
 }
 
 void LocalConnection::Handle(const v1::ClientFrame& frame) {
@@ -94,8 +118,8 @@ void LocalConnection::Handle(const v1::ClientFrame& frame) {
   handlers_.CloseSegments(session_, frame.closed_segments());
 
   if (frame.has_fork()) return Fork();
-  if (frame.id() == 0 &&
-      frame.request_case() == v1::ClientFrame::REQUEST_NOT_SET) {
+  if (dismissed_ || (frame.id() == 0 && frame.request_case() ==
+                                            v1::ClientFrame::REQUEST_NOT_SET)) {
     return;
   }
   if (frame.id() == 0 || waiting_.contains(frame.id())) {
@@ -179,6 +203,7 @@ absl::Status LocalConnection::Hello(uint64_t id,
         request.min_version(), request.max_version(), kProtocolVersion));
   }
   if (session_ == 0) {
+    TL_RETURN_IF_ERROR(CheckRoomForClient(socket_));
     TL_ASSIGN_OR_RETURN(session_, handlers_.OpenSession(Session::Kind::kLocal,
                                                         request.client_name()));
   } else {
@@ -211,21 +236,34 @@ absl::Status LocalConnection::OpenSegment(
   return absl::OkStatus();
 }
 
-template <typename T, typename Begin, typename Reply>
-void LocalConnection::Await(uint64_t id, const Begin& start, Reply reply) {
+template <typename T, typename Request, typename Begin, typename Reply>
+void LocalConnection::Await(uint64_t id, const Request& request,
+                            const Begin& start, Reply reply) {
   const CallId call =
       start(Done<T>([this, id, reply](absl::StatusOr<T> result) {
-        waiting_.erase(id);
+        if (const auto wait = waiting_.extract(id);
+            wait && !result.ok() && !wait.mapped().refusal.ok()) {
+          result = wait.mapped().refusal;
+        }
         if (!result.ok()) return SendError(id, result.status());
         reply(*std::move(result));
       }));
-  if (call != 0) waiting_[id] = call;
+  if (call == 0) return;
+  Wait& wait = waiting_[id];
+  wait.call = call;
+  // A call with no timeout is only waiting for the daemon's own work.
+  if constexpr (requires { request.timeout(); }) {
+    if (request.timeout() == 0) return;
+    wait.refusal = traffic_.waiting_calls.CheckRoom();
+    if (!wait.refusal.ok()) return handlers_.Cancel(call);
+    wait.claim = traffic_.waiting_calls.Take(WaitingBytes(request));
+  }
 }
 
 void LocalConnection::Allocate(uint64_t id,
                                const v1::AllocateRequest& request) {
   Await<v1::AllocateResponse>(
-      id,
+      id, request,
       [&](auto done) {
         return handlers_.Allocate(session_, request, std::move(done));
       },
@@ -237,8 +275,12 @@ void LocalConnection::Allocate(uint64_t id,
 }
 
 void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
+  if (request.take() && !unconfirmed_takes_.empty()) {
+    const absl::Status room = traffic_.unconfirmed_takes.CheckRoom();
+    if (!room.ok()) return SendError(id, room);
+  }
   Await<ValuePtr>(
-      id,
+      id, request,
       [&](auto done) {
         return handlers_.Get(session_, request, std::move(done));
       },
@@ -251,13 +293,15 @@ void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
         Send(id, response);
         if (!take) return;
         if (muted_) return handlers_.Restore(value);
-        unconfirmed_takes_[id] = value;
+        unconfirmed_takes_[id] = {
+            value, traffic_.unconfirmed_takes.Take(value->index_bytes())};
       });
 }
 
 void LocalConnection::Delete(uint64_t id, const v1::DeleteRequest& request) {
   Await<v1::DeleteResponse>(
-      id, [&](auto done) { return handlers_.Delete(request, std::move(done)); },
+      id, request,
+      [&](auto done) { return handlers_.Delete(request, std::move(done)); },
       [this, id](const v1::DeleteResponse& /*deleted*/) {
         v1::DaemonFrame response;
         response.mutable_remove();
@@ -267,7 +311,7 @@ void LocalConnection::Delete(uint64_t id, const v1::DeleteRequest& request) {
 
 void LocalConnection::Copy(uint64_t id, const v1::CopyRequest& request) {
   Await<v1::CopyResponse>(
-      id,
+      id, request,
       [&](auto done) {
         return handlers_.Copy(session_, request, std::move(done));
       },
@@ -280,7 +324,7 @@ void LocalConnection::Copy(uint64_t id, const v1::CopyRequest& request) {
 
 void LocalConnection::Run(uint64_t id, const v1::RunRequest& request) {
   Await<Models::Result>(
-      id,
+      id, request,
       [&](auto done) {
         return handlers_.Run(session_, request, std::move(done));
       },
@@ -299,7 +343,7 @@ void LocalConnection::Run(uint64_t id, const v1::RunRequest& request) {
 
 void LocalConnection::Stock(uint64_t id, const v1::StockRequest& request) {
   Await<v1::StockResponse>(
-      id,
+      id, request,
       [&](auto done) {
         return handlers_.Stock(session_, request, std::move(done));
       },
@@ -311,25 +355,33 @@ void LocalConnection::Stock(uint64_t id, const v1::StockRequest& request) {
 }
 
 void LocalConnection::Fork() {
+  const bool came = reader_.has_fd();
   UniqueFd socket = reader_.TakeFd();
-  if (session_ == 0 || (socket.valid() && !IsUnixStreamSocket(socket.get()))) {
+  if (session_ == 0 || !came ||
+      (socket.valid() && !IsUnixStreamSocket(socket.get()))) {
     return HangUp(absl::InvalidArgumentError(
         "A fork needs a session and a Unix stream socket."));
   }
-  owner_.Adopt(std::move(socket), handlers_.ForkSession(session_));
+  const SessionId child = handlers_.ForkSession(session_);
+  if (owner_.Adopt(std::move(socket), child)) return;
+  LOG_EVERY_N_SEC(WARNING, 10)
+      << "A forked client's socket was lost, probably for lack of "
+         "descriptors. Its memory stays held until the daemon stops.";
+  handlers_.KeepHoldsForEver(session_);
+  handlers_.CloseSession(child);
 }
 
 void LocalConnection::Cancel(uint64_t id) {
   if (const auto call = waiting_.find(id); call != waiting_.end()) {
-    handlers_.Cancel(call->second);
+    handlers_.Cancel(call->second.call);
   } else if (auto take = unconfirmed_takes_.extract(id)) {
-    handlers_.Restore(std::move(take.mapped()));
+    handlers_.Restore(std::move(take.mapped().value));
   }
 }
 
 void LocalConnection::CancelWaits() {
   // Each call removes itself as it fails.
-  while (!waiting_.empty()) handlers_.Cancel(waiting_.begin()->second);
+  while (!waiting_.empty()) handlers_.Cancel(waiting_.begin()->second.call);
 }
 
 void LocalConnection::OnRetired(uint64_t segment_id) {
@@ -346,15 +398,29 @@ void LocalConnection::Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd) {
   if (!unrecorded_.empty()) Record(id, frame.error());
   if (muted_) return;
   frame.set_id(id);
+  const bool alone_with_fd = fd.valid() && !awaiting_room_;
   writer_.Add(frame, std::move(fd));
-  if (writer_.queued_bytes() > kMaxQueuedBytes) Mute();
+  const int error = alone_with_fd ? writer_.Flush(socket_.get()) : 0;
+  // The kernel counts those in all the sockets against the daemon's limit.
+  if (error == ETOOMANYREFS) {
+    return SendError(
+        id, absl::ResourceExhaustedError(
+                "The daemon has too many open files on their way to clients "
+                "that do not read their replies."));
+  }
+  if (error != 0) Mute();
   if (!awaiting_room_) Flush();
+  // Requests are not read while responses are queued, so only calls that were
+  // already waiting can add up to this.
+  if (writer_.queued_bytes() >
+      std::max(traffic_.local_buffers.limit_bytes(), kMaxFrameBytes)) {
+    Dismiss(traffic_.local_buffers.Full());
+  }
+  CountBuffers();
 }
 
 void LocalConnection::SendError(uint64_t id, const absl::Status& status) {
-  v1::DaemonFrame frame;
-  frame.mutable_error()->set_code(status.raw_code());
-  frame.mutable_error()->set_message(status.message());
+  v1::DaemonFrame frame = ErrorFrame(status);
   Send(id, frame);
 }
 
@@ -386,14 +452,35 @@ void LocalConnection::Mute() {
   WatchSocket().IgnoreError();
 }
 
-void LocalConnection::HangUp(const absl::Status& reason) {
-  LOG(WARNING) << "Hanging up on client " << Quote(name_) << ": "
-               << reason.message();
-  SendError(0, reason);
-  hung_up_ = true;
+void LocalConnection::CountBuffers() {
+  buffers_.Set(reader_.grown_bytes() + writer_.queued_bytes());
+}
+
+void LocalConnection::GiveUpBuffers() {
+  if (!reader_.Shrink() || writer_.queued_bytes() > 0) {
+    Dismiss(traffic_.local_buffers.Full());
+  }
+}
+
+void LocalConnection::Dismiss(const absl::Status& reason) {
+  if (std::exchange(dismissed_, true)) return;
+  LOG_EVERY_N_SEC(WARNING, 1)
+      << "Hanging up on client " << Quote(name_) << ": " << reason.message();
+  if (!muted_) {
+    writer_.Add(ErrorFrame(reason));
+    writer_.Flush(socket_.get());
+  }
   Mute();
-  CancelWaits();
-  handlers_.EndSession(session_);
+  dismissal_ = loop_.Defer([this] {
+    CancelWaits();
+    handlers_.EndSession(session_);
+    HandleFrames();
+  });
+}
+
+void LocalConnection::HangUp(const absl::Status& reason) {
+  hung_up_ = true;
+  Dismiss(reason);
 }
 
 }  // namespace tensorlend::internal

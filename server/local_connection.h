@@ -25,8 +25,9 @@ class LocalConnection {
   class Owner {
    public:
     virtual ~Owner() = default;
-    // Serves a forked child's socket, whose session is already open.
-    virtual void Adopt(UniqueFd socket, SessionId session) = 0;
+    // Serves a forked child's socket, whose session is already open. Returns
+    // false if it cannot.
+    virtual bool Adopt(UniqueFd socket, SessionId session) = 0;
     // Destroys `connection`, whose client has gone.
     virtual void Drop(LocalConnection& connection) = 0;
   };
@@ -42,10 +43,22 @@ class LocalConnection {
   // Starts serving. On failure nothing will ever be read.
   absl::Status Start() { return WatchSocket(); }
 
+  bool has_session() const { return session_ != 0; }
+
   // Tells the client, if it may have opened that segment.
   void OnRetired(uint64_t segment_id);
 
  private:
+  struct Wait {
+    CallId call = 0;
+    Allowance::Claim claim;
+    absl::Status refusal;  // Why the daemon itself cancels it, if it does.
+  };
+  struct Take {
+    ValuePtr value;
+    Allowance::Claim claim;
+  };
+
   absl::Status WatchSocket();
   void OnReady();
   void HandleFrames();
@@ -56,8 +69,9 @@ class LocalConnection {
   absl::Status OpenSegment(uint64_t id, const v1::OpenSegmentRequest& request);
   // Starts a call that may wait, so that Cancel can find it. Sends its error,
   // or gives its result to `reply`.
-  template <typename T, typename Begin, typename Reply>
-  void Await(uint64_t id, const Begin& start, Reply reply);
+  template <typename T, typename Request, typename Begin, typename Reply>
+  void Await(uint64_t id, const Request& request, const Begin& start,
+             Reply reply);
   void Allocate(uint64_t id, const v1::AllocateRequest& request);
   void Get(uint64_t id, const v1::GetRequest& request);
   void Delete(uint64_t id, const v1::DeleteRequest& request);
@@ -76,6 +90,12 @@ class LocalConnection {
   void Flush();
   // Stops writing, so that the client sees end-of-file.
   void Mute();
+  // Reports what the reader and the writer take, which may evict others'.
+  void CountBuffers();
+  void GiveUpBuffers();
+  // Stops serving a client that the daemon has no room for. It may not know
+  // yet, so its releases and forks still count. Safe inside any handler.
+  void Dismiss(const absl::Status& reason);
   // Stops serving a client that broke the protocol. Its holds stay.
   void HangUp(const absl::Status& reason);
 
@@ -87,15 +107,20 @@ class LocalConnection {
   std::string name_;
   bool greeted_ = false;
   bool muted_ = false;
+  bool dismissed_ = false;
   bool hung_up_ = false;
   bool awaiting_room_ = false;
 
-  FrameReader reader_{kMaxRequestBytes};
+  EventLoop::TimerId dismissal_;
+
+  Traffic& traffic_ = handlers_.traffic();
+  FrameReader reader_{kMaxRequestBytes, traffic_.parse_limit_bytes};
   FrameWriter writer_;
+  Buffers::Share buffers_{traffic_.local_buffers, [this] { GiveUpBuffers(); }};
 
   // By request id.
-  absl::btree_map<uint64_t, CallId> waiting_;
-  absl::flat_hash_map<uint64_t, ValuePtr> unconfirmed_takes_;
+  absl::btree_map<uint64_t, Wait> waiting_;
+  absl::flat_hash_map<uint64_t, Take> unconfirmed_takes_;
   absl::flat_hash_set<uint64_t> opened_segments_;
   // The calls to record once they are answered, and when they came.
   absl::flat_hash_map<uint64_t, std::pair<int, Instant>> unrecorded_;

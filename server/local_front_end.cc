@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "absl/log/log.h"
 #include "common/status.h"
 
 namespace tensorlend::internal {
@@ -14,7 +13,7 @@ absl::StatusOr<std::unique_ptr<LocalFrontEnd>> LocalFrontEnd::Start(
       self->listener_,
       Listener::Start(loop, std::move(listening),
                       [front_end = self.get()](UniqueFd socket) {
-                        front_end->Adopt(std::move(socket), 0);
+                        front_end->Accept(std::move(socket));
                       }));
   return self;
 }
@@ -30,21 +29,32 @@ LocalFrontEnd::LocalFrontEnd(EventLoop& loop, Handlers& handlers)
 
 LocalFrontEnd::~LocalFrontEnd() { handlers_.set_on_retire(nullptr); }
 
-void LocalFrontEnd::Adopt(UniqueFd socket, SessionId session) {
+void LocalFrontEnd::Accept(UniqueFd socket) {
+  // Connections that never say hello must not keep out those that would.
+  constexpr size_t kMaxStrangers = 1024;
+  std::erase_if(strangers_, [](auto* known) { return known->has_session(); });
+  if (strangers_.size() >= kMaxStrangers ||
+      (!strangers_.empty() && !CheckRoomForClient(socket).ok())) {
+    Drop(*strangers_.front());
+    if (auto in_its_place = socket.Duplicate(); in_its_place.ok()) {
+      socket = *std::move(in_its_place);
+    }
+  }
+  Adopt(std::move(socket), 0);
+}
+
+bool LocalFrontEnd::Adopt(UniqueFd socket, SessionId session) {
   auto connection = std::make_unique<LocalConnection>(
       loop_, handlers_, *this, std::move(socket), session);
-  if (connection->Start().ok()) {
-    LocalConnection* key = connection.get();
-    connections_[key] = std::move(connection);
-  } else if (session != 0) {
-    // With no socket, nothing can say when the child's views are gone.
-    LOG_EVERY_N_SEC(WARNING, 10)
-        << "A forked client's socket was lost, probably for lack of "
-           "descriptors. Its memory stays held until the daemon stops.";
-  }
+  if (!connection->Start().ok()) return false;
+  LocalConnection* key = connection.get();
+  connections_[key] = std::move(connection);
+  if (session == 0) strangers_.push_back(key);
+  return true;
 }
 
 void LocalFrontEnd::Drop(LocalConnection& connection) {
+  std::erase(strangers_, &connection);
   connections_.erase(&connection);
 }
 

@@ -2,6 +2,7 @@
 #define TENSORLEND_SERVER_LOCAL_FRONT_END_H_
 
 #include <memory>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "common/unique_fd.h"
@@ -24,7 +25,8 @@ class LocalFrontEnd final : public LocalConnection::Owner {
  private:
   LocalFrontEnd(EventLoop& loop, Handlers& handlers);
 
-  void Adopt(UniqueFd socket, SessionId session) override;
+  void Accept(UniqueFd socket);
+  bool Adopt(UniqueFd socket, SessionId session) override;
   void Drop(LocalConnection& connection) override;
 
   EventLoop& loop_;
@@ -32,6 +34,8 @@ class LocalFrontEnd final : public LocalConnection::Owner {
   std::unique_ptr<Listener> listener_;
   absl::flat_hash_map<LocalConnection*, std::unique_ptr<LocalConnection>>
       connections_;
+  // Those that had no session when last looked at, the oldest first.
+  std::vector<LocalConnection*> strangers_;
 };
 
 }  // namespace tensorlend::internal

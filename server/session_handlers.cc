@@ -37,6 +37,17 @@ SessionId Handlers::ForkSession(SessionId parent) {
   return id;
 }
 
+void Handlers::KeepHoldsForEver(SessionId parent) {
+  // One session for them all, or they would use up the limit on clients.
+  if (lost_children_ == 0) {
+    lost_children_ =
+        sessions_.Open(Session::Kind::kLocal, "forked children with no socket");
+  }
+  sessions_.Find(lost_children_)
+      .value()
+      ->InheritHolds(*sessions_.Find(parent).value());
+}
+
 absl::Status Handlers::RenameSession(SessionId id, std::string_view name) {
   TL_RETURN_IF_ERROR(CheckLabel("client name", name));
   TL_ASSIGN_OR_RETURN(Session * session, sessions_.Find(id));

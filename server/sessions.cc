@@ -18,6 +18,7 @@ void WriteBlock(const Block& block, v1::Block& out) {
 }
 
 void Session::Hold(const BlockPtr& block) {
+  if (block->device() == Device{}) return on_cpu_.Add(block);
   Held& held = holds_[block->id()];
   held.block = block;
   held.inherited = false;
@@ -34,7 +35,7 @@ void Session::Keep(uint64_t segment_id, const std::shared_ptr<Region>& region) {
 
 bool Session::Release(uint64_t block_id) {
   const auto held = holds_.find(block_id);
-  if (held == holds_.end()) return false;
+  if (held == holds_.end()) return on_cpu_.Remove(block_id);
   --hold_count_;
   if (--held->second.count == 0) holds_.erase(held);
   return true;
@@ -42,12 +43,14 @@ bool Session::Release(uint64_t block_id) {
 
 BlockPtr Session::Find(uint64_t block_id) const {
   const auto held = holds_.find(block_id);
-  return held == holds_.end() ? nullptr : held->second.block;
+  return held == holds_.end() ? on_cpu_.Find(block_id) : held->second.block;
 }
 
 void Session::InheritHolds(const Session& parent) {
+  on_cpu_.Include(parent.on_cpu_);
   for (const auto& [id, held] : parent.holds_) {
-    if (held.block->device().type == DeviceType::kCuda) continue;
+    if (held.block->device().type == DeviceType::kCuda || holds_.contains(id))
+      continue;
     holds_[id] = {held.block, held.count, /*inherited=*/true};
     hold_count_ += held.count;
   }
@@ -64,7 +67,7 @@ void Session::TaintDeviceBlocks() {
 }
 
 uint64_t Session::HeldBytes(std::optional<Device> device) const {
-  uint64_t bytes = 0;
+  uint64_t bytes = device.value_or(Device{}) == Device{} ? on_cpu_.bytes() : 0;
   for (const auto& [id, held] : holds_) {
     if (!device.has_value() || held.block->device() == *device) {
       bytes += held.block->extent().size;

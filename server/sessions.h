@@ -9,6 +9,7 @@
 #include "absl/container/node_hash_map.h"
 #include "absl/random/random.h"
 #include "absl/status/statusor.h"
+#include "server/holds.h"
 #include "server/pool.h"
 #include "tensorlend/v1/tensor.pb.h"
 
@@ -52,7 +53,7 @@ class Session {
   bool Release(uint64_t block_id);
   // Returns null if the block is not held.
   BlockPtr Find(uint64_t block_id) const;
-  // All but those on GPU memory, which a forked child cannot use.
+  // All that it lacks but those on GPU memory, which a forked child cannot use.
   void InheritHolds(const Session& parent);
   // Taints the held blocks that a device could still be using.
   void TaintDeviceBlocks();
@@ -63,7 +64,7 @@ class Session {
   bool Keeps(uint64_t segment_id) const { return kept_.contains(segment_id); }
   void StopKeeping(uint64_t segment_id) { kept_.erase(segment_id); }
 
-  uint64_t hold_count() const { return hold_count_; }
+  uint64_t hold_count() const { return on_cpu_.count() + hold_count_; }
   // On one device, or on all.
   uint64_t HeldBytes(std::optional<Device> device = {}) const;
 
@@ -78,7 +79,8 @@ class Session {
   bool remote_;
   std::string name_;
   bool ended_ = false;
-  absl::flat_hash_map<uint64_t, Held> holds_;
+  Holds on_cpu_;
+  absl::flat_hash_map<uint64_t, Held> holds_;  // On other devices.
   uint64_t hold_count_ = 0;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Region>> kept_;
 };

@@ -31,14 +31,14 @@ absl::Status Channels::CheckRoom() const {
     }
   }
   if (bytes < options_.control_limit_bytes &&
-      endpoints_.size() < kMaxEndpoints && channels_.size() < kMaxChannels) {
+      endpoints_.size() < kMaxEndpoints) {
     return absl::OkStatus();
   }
   return absl::ResourceExhaustedError(absl::StrFormat(
-      "The daemon has %d channels and %d senders and receivers, whose rings "
-      "take %s. The limits are %d, %d and %s. Close or delete some.",
-      channels_.size(), endpoints_.size(), FormatBytes(bytes), kMaxChannels,
-      kMaxEndpoints, FormatBytes(options_.control_limit_bytes)));
+      "The daemon has %d senders and receivers, whose rings take %s. The "
+      "limits are %d and %s. Close some.",
+      endpoints_.size(), FormatBytes(bytes), kMaxEndpoints,
+      FormatBytes(options_.control_limit_bytes)));
 }
 
 absl::StatusOr<Channel*> Channels::Open(SessionId session,
@@ -63,6 +63,12 @@ absl::StatusOr<Channel*> Channels::Open(SessionId session,
   }
   if (const auto known = by_key_.find(key); known != by_key_.end()) {
     return known->second;
+  }
+  if (channels_.size() >= kMaxChannels) Tidy();
+  if (channels_.size() >= kMaxChannels) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "The daemon has its limit of %d channels. Close or delete some.",
+        kMaxChannels));
   }
   TL_ASSIGN_OR_RETURN(std::unique_ptr<Channel> fresh,
                       Channel::Create(std::move(name)));
