@@ -3,7 +3,22 @@
 import socket
 import struct
 
-from stubs import local
+from stubs import local, uint8
+
+
+def framed(body):
+    return struct.pack("<I", len(body)) + body
+
+
+def field(number, body):
+    """Encodes a field that has a length, whatever is in it."""
+    head = bytearray()
+    for n in (number << 3 | 2, len(body)):
+        while n >= 0x80:
+            head.append(n & 0x7F | 0x80)
+            n >>= 7
+        head.append(n)
+    return bytes(head) + body
 
 
 class RawClient:
@@ -18,8 +33,7 @@ class RawClient:
 
     @staticmethod
     def frame(**fields):
-        body = local.ClientFrame(**fields).SerializeToString()
-        return struct.pack("<I", len(body)) + body
+        return framed(local.ClientFrame(**fields).SerializeToString())
 
     def _read(self, size):
         data = b""
@@ -37,6 +51,16 @@ class RawClient:
     def call(self, **fields):
         self.socket.sendall(self.frame(id=1, **fields))
         return self.receive()
+
+    def allocate(self, size=256):
+        return self.call(allocate={"tensors": [uint8(size)]}).allocate.blocks[0]
+
+    def fork(self):
+        """Returns the socket of a child that the daemon is told about."""
+        child, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self.socket, [self.frame(fork={})], [theirs.fileno()])
+        return child
 
     def __enter__(self):
         return self

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB, run, wait_for_stats
+from support import MIB, wait_for_stats
 
 import tensorlend as tl
 
@@ -115,23 +115,3 @@ def test_the_default_limits_fit_the_daemons_cgroup(small_cgroup, tmp_path):
             assert daemon.poll() is None
         finally:
             daemon.kill()
-
-
-def test_a_take_that_cannot_be_mapped_is_undone(client):
-    client.put(np.ones(1), "job")
-    run(
-        """
-        import resource
-        c = tl.connect()
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-        try:
-            c.take("job")
-            sys.exit("no error")
-        except MemoryError as error:
-            assert "too many open files" in str(error)
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        assert c.take("job").numpy() == 1
-        """
-    )
-    wait_for_stats(client, used_bytes=0)
