@@ -35,13 +35,18 @@ SANITIZED = {
     "test_channels",
     "test_grpc",
     "test_local_socket",
+    "test_misbehaving",
+    "test_reference_model",
     "test_run",
 }
 TOO_SLOW_SANITIZED = {
+    "test_a_client_that_never_reads_is_not_read_from",
     "test_a_hundred_thousand_names_are_listed",
     "test_a_run_keeps_its_model_and_inputs_when_they_are_deleted",
     "test_an_idle_client_may_send_keepalive_pings",
+    "test_good_clients_may_send_large_frames_at_once",
     "test_many_undeliverable_takes_lose_nothing",
+    "test_takes_that_are_never_confirmed_are_bounded",
     "test_the_largest_bundle_is_accepted",
     "test_views_do_not_keep_the_places_of_closed_senders",
 }
