@@ -232,15 +232,21 @@ std::vector<std::string> FileSeeds() {
       &model));
 
   const std::string whole = BytesOf(kWholeFile);
-  return {whole + Safetensors(json, elements),
-          whole + Npy(dict, elements),
-          whole + Npz(Npy(dict, elements)),
-          whole + npz->Read(0, npz->size()).value(),
-          whole + R"({"metadata": {}, "weight_map": {"b": "shard"}})",
-          BytesOf(kAsSafetensors) + json + '\0' + elements,
-          BytesOf(kAsNpy) + dict + '\0' + elements,
-          BytesOf(kAsNpz) + dict + '\0' + elements,
-          BytesOf(kModel) + model.SerializeAsString()};
+  return {
+      whole + Safetensors(json, elements),
+      whole + Npy(dict, elements),
+      whole + Npz(Npy(dict, elements)),
+      whole + npz->Read(0, npz->size()).value(),
+      whole + R"({"metadata": {}, "weight_map": {"b": "shard"}})",
+      BytesOf(kAsSafetensors) + json + '\0' + elements,
+      BytesOf(kAsNpy) + dict + '\0' + elements,
+      BytesOf(kAsNpy) + "{'descr':'>f8','fortran_order':False,'shape':(3,)}" +
+          '\0' + elements,
+      BytesOf(kAsNpy) + "{'descr':'>i2','fortran_order':True,'shape':(2,3,2)}" +
+          '\0' + elements,
+      BytesOf(kAsSafetensors) + R"({"__metadata__":null,"a":[true,-1.5]})",
+      BytesOf(kAsNpz) + dict + '\0' + elements,
+      BytesOf(kModel) + model.SerializeAsString()};
 }
 
 }  // namespace
