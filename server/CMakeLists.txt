@@ -1,10 +1,10 @@
 add_library(tensorlend_server STATIC
   allocator.cc call_log.cc caller.cc daemon.cc division_guard.cc event_loop.cc free_list.cc
   grpc_call.cc grpc_channels.cc grpc_front_end.cc grpc_interceptors.cc grpc_requests.cc
-  grpc_server.cc handlers.cc holds.cc job_handlers.cc jobs.cc listener.cc local_connection.cc
-  local_front_end.cc lookups.cc memory_budget.cc metrics.cc models.cc payload.cc pool.cc
-  preload.cc quotas.cc runtime.cc session_handlers.cc sessions.cc socket_claim.cc store.cc
-  tcp_access.cc traffic.cc usage.cc
+  grpc_server.cc handlers.cc holds.cc job_handlers.cc jobs.cc listener.cc local_calls.cc
+  local_connection.cc local_front_end.cc lookups.cc memory_budget.cc metrics.cc models.cc
+  payload.cc pool.cc preload.cc quotas.cc runtime.cc session_handlers.cc sessions.cc
+  socket_claim.cc store.cc tcp_access.cc traffic.cc usage.cc
   channels/channel.cc channels/channels.cc channels/letter.cc channels/local_requests.cc
   channels/outlet.cc channels/proxies.cc channels/proxies_receive.cc channels/proxy.cc
   channels/proxy_receiver.cc channels/stock_handler.cc channels/waits.cc
