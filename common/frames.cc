@@ -176,7 +176,9 @@ size_t FrameReader::grown_bytes() const {
 bool FrameReader::Shrink() {
   size_t last = begin_;
   while (FrameBytes(last) <= end_ - last) last += FrameBytes(last);
-  const bool kept = end_ - last <= kSmallBufferBytes;
+  // A fork's frame is never dropped: its child already counts on the holds.
+  const bool kept = end_ - last <= kSmallBufferBytes ||
+                    (has_fd() && FrameBytes(last) <= kKeptBufferBytes);
   if (!kept) {
     skip_ = FrameBytes(last) - (end_ - last);
     end_ = last;

@@ -106,7 +106,7 @@ absl::Status GrpcCall::FinishStaging(const v1::AllocateResponse& response) {
     payload_.Add(block->device(), block->data(), nbytes);
     payload_bytes_ += nbytes;
     TL_RETURN_IF_ERROR(payload_.Write(tensor->data()));
-    tensor->clear_data();
+    delete tensor->release_data();  // Clearing would keep its memory.
   }
   return absl::OkStatus();
 }

@@ -62,16 +62,21 @@ class Service final : public v1::TensorService::CallbackService {
     Route("Delete", &Service::Delete);
     Route("List", &Service::List);
     Route("Stats", &Service::Stats);
-    Route("OpenSender", &Service::OpenSender);
-    Route("OpenReceiver", &Service::OpenReceiver);
-    Route("Send", &Service::Send);
-    Route("Request", &Service::Request);
-    Route("Receive", &Service::Receive);
-    Route("Poll", &Service::Poll);
-    Route("Acknowledge", &Service::Acknowledge);
-    Route("Reply", &Service::Reply);
-    Route("CloseEndpoint", &Service::CloseEndpoint);
-    Route("DeleteChannel", &Service::DeleteChannel);
+    RouteToChannels<v1::OpenSenderRequest, v1::OpenSenderResponse>(
+        "OpenSender");
+    RouteToChannels<v1::OpenReceiverRequest, v1::OpenReceiverResponse>(
+        "OpenReceiver");
+    RouteToChannels<v1::SendRequest, v1::SendResponse>("Send");
+    RouteToChannels<v1::RequestRequest, v1::RequestResponse>("Request");
+    RouteToChannels<v1::ReceiveRequest, v1::ReceiveResponse>("Receive");
+    RouteToChannels<v1::PollRequest, v1::PollResponse>("Poll");
+    RouteToChannels<v1::AcknowledgeRequest, v1::AcknowledgeResponse>(
+        "Acknowledge");
+    RouteToChannels<v1::ReplyRequest, v1::ReplyResponse>("Reply");
+    RouteToChannels<v1::CloseEndpointRequest, v1::CloseEndpointResponse>(
+        "CloseEndpoint");
+    RouteToChannels<v1::DeleteChannelRequest, v1::DeleteChannelResponse>(
+        "DeleteChannel");
     Route("Upload", new grpc::internal::CallbackClientStreamingHandler<
                         Arrival<v1::UploadRequest>, v1::UploadResponse>(
                         [this](Context* context, v1::UploadResponse* response) {
@@ -198,66 +203,6 @@ class Service final : public v1::TensorService::CallbackService {
     });
   }
 
-  grpc::ServerUnaryReactor* OpenSender(
-      Context* context, const v1::OpenSenderRequest* request,
-      v1::OpenSenderResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* OpenReceiver(
-      Context* context, const v1::OpenReceiverRequest* request,
-      v1::OpenReceiverResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* Send(Context* context,
-                                 const v1::SendRequest* request,
-                                 v1::SendResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* Request(Context* context,
-                                    const v1::RequestRequest* request,
-                                    v1::RequestResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* Receive(Context* context,
-                                    const v1::ReceiveRequest* request,
-                                    v1::ReceiveResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* Poll(Context* context,
-                                 const v1::PollRequest* request,
-                                 v1::PollResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* Acknowledge(
-      Context* context, const v1::AcknowledgeRequest* request,
-      v1::AcknowledgeResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* Reply(Context* context,
-                                  const v1::ReplyRequest* request,
-                                  v1::ReplyResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* CloseEndpoint(
-      Context* context, const v1::CloseEndpointRequest* request,
-      v1::CloseEndpointResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
-  grpc::ServerUnaryReactor* DeleteChannel(
-      Context* context, const v1::DeleteChannelRequest* request,
-      v1::DeleteChannelResponse* response) override {
-    return OnChannel(context, request, response);
-  }
-
  private:
   // Takes `handler`, in place of the generated one.
   void Route(const char* name, grpc::internal::MethodHandler* handler) {
@@ -286,19 +231,36 @@ class Service final : public v1::TensorService::CallbackService {
   Admitting(Base* (Service::*method)(Context*, const Request*, Response*...)) {
     return [this, method](Context* context, const Arrival<Request>* request,
                           Response*... response) -> Base* {
-      const absl::Status status = Admit(*request, handlers_.traffic(), remote_);
-      if (status.ok())
-        return (this->*method)(context, &request->message, response...);
-      request->message = {};
-      return new Refusal<Base>(status);
+      if (Base* refusal = Refuse<Base>(*request)) return refusal;
+      return (this->*method)(context, &request->message, response...);
     };
   }
 
-  UnaryReactor* OnChannel(Context* context, const auto* request,
-                          auto* response) {
-    return Unary(context, [=](UnaryReactor* reactor) {
-      Serve(*reactor, *request, *response);
-    });
+  // The same for a method that grpc_channels.h serves.
+  template <typename Request, typename Response>
+  void RouteToChannels(const char* name) {
+    const auto handle = [this](
+                            Context* context, const Arrival<Request>* request,
+                            Response* response) -> grpc::ServerUnaryReactor* {
+      if (auto* refusal = Refuse<grpc::ServerUnaryReactor>(*request))
+        return refusal;
+      return Unary(context, [=](UnaryReactor* reactor) {
+        reactor->OnStaged([request] { DropValue(*request); });
+        Serve(*reactor, request->message, *response);
+      });
+    };
+    Route(name,
+          new grpc::internal::CallbackUnaryHandler<Arrival<Request>, Response>(
+              handle));
+  }
+
+  // Returns null if the request is admitted.
+  template <typename Base, typename Request>
+  Base* Refuse(const Arrival<Request>& request) {
+    const absl::Status status = Admit(request, handlers_.traffic(), remote_);
+    if (status.ok()) return nullptr;
+    request.message = {};
+    return new Refusal<Base>(status);
   }
 
   ReactorContext With(Context* context) {

@@ -52,6 +52,10 @@ class Reactor : public Base {
     });
   }
 
+  // Has Staged say when the request's value is no longer needed. On the loop.
+  void OnStaged(Task task) { on_staged_ = std::move(task); }
+  void Staged() { std::exchange(on_staged_, nullptr)(); }
+
   // Concludes with `result` as the response. On the event loop.
   template <typename Response>
   void Respond(absl::StatusOr<Response> result, Response& response) {
@@ -96,9 +100,9 @@ class Reactor : public Base {
   // For a stream of requests, which counts as a waiting call.
   template <typename Request>
   void StartReading(Arrival<Request>& request) {
-    const absl::Status room = traffic().waiting_calls.CheckRoom();
+    const absl::Status room = traffic().grpc_waits.CheckRoom();
     if (!room.ok()) return Conclude(room);
-    request.claim = traffic().waiting_calls.Take(kGrpcCallBytes);
+    request.claim = traffic().grpc_waits.Take(kGrpcCallBytes);
     this->StartRead(&request);
   }
   // Only the `first` of a stream's requests is kept, and so counted.
@@ -107,11 +111,8 @@ class Reactor : public Base {
     TL_ASSIGN_OR_RETURN(const uint64_t cost,
                         ParseRequest(request.bytes, request.message, traffic(),
                                      context_.remote));
-    if (!first) return absl::OkStatus();
-    request.claim.reset();
-    TL_ASSIGN_OR_RETURN(request.claim, traffic().waiting_calls.TakeIfRoom(
-                                           kGrpcCallBytes + (2 * cost)));
-    return absl::OkStatus();
+    return first ? CountCall(request, cost, traffic().grpc_waits, traffic())
+                 : absl::OkStatus();
   }
 
  private:
@@ -128,6 +129,7 @@ class Reactor : public Base {
   ReactorContext context_;
   GrpcCall call_;
   bool ok_ = false;
+  Task on_staged_;
   Buffers::Share buffers_{traffic().grpc_buffers, [this] { Evict(); }};
   absl::Mutex mutex_;
   bool done_ ABSL_GUARDED_BY(mutex_) = false;  // So gRPC's context may be gone.

@@ -24,6 +24,7 @@ struct Arrival {
   mutable grpc::ByteBuffer bytes;
   mutable Request message;
   mutable Allowance::Claim claim;
+  mutable Allowance::Claim payload_claim;
 };
 
 // Moves `bytes` into `message`, and returns about how much memory that takes.
@@ -33,31 +34,57 @@ absl::StatusOr<uint64_t> ParseRequest(grpc::ByteBuffer& bytes,
                                       google::protobuf::Message& message,
                                       const Traffic& traffic, bool remote);
 
-// Whether its client can make a call last.
+// What a call with that request counts against.
 template <typename Request>
-bool MayWait(const Request& request) {
-  if constexpr (requires { request.timeout(); }) {
-    return request.timeout() > 0;
+Allowance& AllowanceFor(const Request& request, Traffic& traffic) {
+  if constexpr (requires { request.senders(); }) {
+    return traffic.grpc_receives;
+  } else if constexpr (requires { request.manual_ack(); }) {
+    return traffic.grpc_calls;  // A reply, for which a request is waiting.
+  } else if constexpr (requires { request.timeout(); }) {
+    return request.timeout() > 0 ? traffic.grpc_waits : traffic.grpc_calls;
   } else if constexpr (requires { request.get(); }) {
-    return MayWait(request.get());
+    return AllowanceFor(request.get(), traffic);
+  } else if constexpr (requires { request.client_name(); }) {
+    return traffic.grpc_waits;  // A session's stream.
   } else {
-    return requires { request.client_name(); };  // A session's stream.
+    return traffic.grpc_calls;
   }
 }
 
-// Parses the only request of a call, which counts for as long as it exists.
+// Counts a parsed request, which takes `cost`, for as long as it exists.
+template <typename Request>
+absl::Status CountCall(const Arrival<Request>& request, uint64_t cost,
+                       Allowance& calls, Traffic& traffic) {
+  // A handler may copy its request.
+  const bool large = cost > kGrpcCallBytes;
+  request.claim.reset();
+  TL_ASSIGN_OR_RETURN(
+      request.claim, calls.TakeIfRoom(kGrpcCallBytes + (large ? 0 : 2 * cost)));
+  if (!large) return absl::OkStatus();
+  TL_ASSIGN_OR_RETURN(request.payload_claim,
+                      traffic.grpc_payloads.TakeIfRoom(2 * cost));
+  return absl::OkStatus();
+}
+
+// Parses and counts the only request of a call.
 template <typename Request>
 absl::Status Admit(const Arrival<Request>& request, Traffic& traffic,
                    bool remote) {
   TL_ASSIGN_OR_RETURN(
       const uint64_t cost,
       ParseRequest(request.bytes, request.message, traffic, remote));
-  Allowance& allowance =
-      MayWait(request.message) ? traffic.waiting_calls : traffic.grpc_calls;
-  // A handler may copy its request.
-  TL_ASSIGN_OR_RETURN(request.claim,
-                      allowance.TakeIfRoom(kGrpcCallBytes + (2 * cost)));
-  return absl::OkStatus();
+  return CountCall(request, cost, AllowanceFor(request.message, traffic),
+                   traffic);
+}
+
+// Frees the value in a request, once that is in blocks.
+template <typename Request>
+void DropValue(const Arrival<Request>& request) {
+  if constexpr (requires { request.message.release_value(); }) {
+    delete request.message.release_value();
+    request.payload_claim.reset();
+  }
 }
 
 }  // namespace tensorlend::internal

@@ -10,7 +10,6 @@
 #include "common/status.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
-#include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
@@ -40,9 +39,7 @@ class Side {
     // Ends connections that never speak.
     builder_.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
                                 kKeepaliveTimeoutMs);
-    // For what the daemon never sees, such as half of a message.
-    builder_.SetResourceQuota(grpc::ResourceQuota().Resize(
-        2 * handlers.traffic().grpc_buffers.limit_bytes()));
+    // No resource quota: gRPC would keep to it by ending anybody's sessions.
     builder_.experimental().SetInterceptorCreators(
         MakeInterceptors(loop, handlers.calls(), remote));
     builder_.RegisterService(service_.get());

@@ -98,7 +98,8 @@ class SendingReactor : public Reactor<Base> {
     if (payload.remaining() == 0) return OnSent();
     this->NoteProgress();
     response_.clear_value();
-    const absl::Status status = payload.Read(kMiB, *response_.mutable_data());
+    const absl::Status status =
+        payload.Read(piece_bytes_, *response_.mutable_data());
     status.ok() ? this->StartWrite(&response_) : this->Conclude(status);
   }
 
@@ -109,9 +110,7 @@ class SendingReactor : public Reactor<Base> {
       this->call().Get(
           get, /*by_copy=*/true, [this](absl::StatusOr<v1::Value> value) {
             if (!value.ok()) return this->Conclude(value.status());
-            const absl::Status room = this->Buffer(
-                value->ByteSizeLong() +
-                std::min(this->call().payload().remaining(), kMiB));
+            const absl::Status room = ChoosePieces(value->ByteSizeLong());
             if (!room.ok()) return this->Conclude(room);
             *response_.mutable_value() = *std::move(value);
             this->StartWrite(&response_);
@@ -122,6 +121,16 @@ class SendingReactor : public Reactor<Base> {
   virtual void OnSent() = 0;
 
  private:
+  // With no room for large pieces, it is slower rather than refused.
+  absl::Status ChoosePieces(uint64_t description_bytes) {
+    const uint64_t piece =
+        std::min(this->call().payload().remaining(), piece_bytes_);
+    if (this->Buffer(description_bytes + piece).ok()) return absl::OkStatus();
+    piece_bytes_ = kGrpcCallBytes;
+    return this->Buffer(description_bytes);
+  }
+
+  uint64_t piece_bytes_ = kMiB;
   Response response_;
 };
 

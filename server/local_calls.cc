@@ -145,9 +145,9 @@ void LocalConnection::Await(uint64_t id, const Request& request,
   // A call with no timeout is only waiting for the daemon's own work.
   if constexpr (requires { request.timeout(); }) {
     if (request.timeout() == 0) return;
-    wait.refusal = traffic_.waiting_calls.CheckRoom();
+    wait.refusal = traffic_.local_waits.CheckRoom();
     if (!wait.refusal.ok()) return handlers_.Cancel(call);
-    wait.claim = traffic_.waiting_calls.Take(WaitingBytes(request));
+    wait.claim = traffic_.local_waits.Take(WaitingBytes(request));
   }
 }
 
@@ -185,7 +185,8 @@ void LocalConnection::Get(uint64_t id, const v1::GetRequest& request) {
         if (!take) return;
         if (muted_) return handlers_.Restore(value);
         unconfirmed_takes_[id] = {
-            value, traffic_.unconfirmed_takes.Take(value->index_bytes())};
+            value, traffic_.unconfirmed_takes.Take(value->index_bytes()),
+            ever_queued_bytes_};
       });
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <utility>
+#include <vector>
 
 #include "absl/log/log.h"
 #include "common/text.h"
@@ -157,19 +158,26 @@ void LocalConnection::OnRetired(uint64_t segment_id) {
   Send(0, notice);
 }
 
-void LocalConnection::Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd) {
+void LocalConnection::Queue(const v1::DaemonFrame& frame, UniqueFd fd) {
+  const uint64_t before = writer_.queued_bytes();
+  writer_.Add(frame, std::move(fd));
+  ever_queued_bytes_ += writer_.queued_bytes() - before;
+}
+
+bool LocalConnection::Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd) {
   if (!unrecorded_.empty()) Record(id, frame.error());
-  if (muted_) return;
+  if (muted_) return true;
   frame.set_id(id);
   const bool alone_with_fd = fd.valid() && !awaiting_room_;
-  writer_.Add(frame, std::move(fd));
+  Queue(frame, std::move(fd));
   const int error = alone_with_fd ? writer_.Flush(socket_.get()) : 0;
   // The kernel counts those in all the sockets against the daemon's limit.
   if (error == ETOOMANYREFS) {
-    return SendError(
-        id, absl::ResourceExhaustedError(
-                "The daemon has too many open files on their way to clients "
-                "that do not read their replies."));
+    SendError(id,
+              absl::ResourceExhaustedError(
+                  "The daemon has too many open files on their way to clients "
+                  "that do not read their replies."));
+    return false;
   }
   if (error != 0) Mute();
   if (!awaiting_room_) Flush();
@@ -180,6 +188,7 @@ void LocalConnection::Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd) {
     Dismiss(traffic_.local_buffers.Full());
   }
   CountBuffers();
+  return true;
 }
 
 void LocalConnection::SendError(uint64_t id, const absl::Status& status) {
@@ -230,13 +239,20 @@ void LocalConnection::Dismiss(const absl::Status& reason) {
   LOG_EVERY_N_SEC(WARNING, 1)
       << "Hanging up on client " << Quote(name_) << ": " << reason.message();
   if (!muted_) {
-    writer_.Add(ErrorFrame(reason));
+    Queue(ErrorFrame(reason));
     writer_.Flush(socket_.get());
   }
+  const uint64_t written = ever_queued_bytes_ - writer_.queued_bytes();
   Mute();
-  dismissal_ = loop_.Defer([this] {
+  dismissal_ = loop_.Defer([this, written] {
     CancelWaits();
     handlers_.EndSession(session_);
+    // The client cannot undo a take whose reply it will never have.
+    std::vector<uint64_t> lost;
+    for (const auto& [id, take] : unconfirmed_takes_) {
+      if (take.reply_end > written) lost.push_back(id);
+    }
+    for (const uint64_t id : lost) Cancel(id);
     HandleFrames();
   });
 }

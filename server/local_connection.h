@@ -57,6 +57,7 @@ class LocalConnection {
   struct Take {
     ValuePtr value;
     Allowance::Claim claim;
+    uint64_t reply_end = 0;  // In the bytes that have been queued.
   };
 
   absl::Status WatchSocket();
@@ -84,8 +85,10 @@ class LocalConnection {
   void Cancel(uint64_t id);
   void CancelWaits();
 
-  void Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd = {});
+  // Returns false if there was no room for `fd`, and an error went instead.
+  bool Send(uint64_t id, v1::DaemonFrame& frame, UniqueFd fd = {});
   void SendError(uint64_t id, const absl::Status& status);
+  void Queue(const v1::DaemonFrame& frame, UniqueFd fd = {});
   void Record(uint64_t id, const v1::Error& error);
   void Flush();
   // Stops writing, so that the client sees end-of-file.
@@ -116,6 +119,7 @@ class LocalConnection {
   Traffic& traffic_ = handlers_.traffic();
   FrameReader reader_{kMaxRequestBytes, traffic_.parse_limit_bytes};
   FrameWriter writer_;
+  uint64_t ever_queued_bytes_ = 0;
   Buffers::Share buffers_{traffic_.local_buffers, [this] { GiveUpBuffers(); }};
 
   // By request id.

@@ -71,12 +71,15 @@ absl::Status Buffers::Full() const {
 
 Traffic::Traffic(uint64_t index_limit_bytes)
     : parse_limit_bytes(std::max(index_limit_bytes, kMaxRequestBytes + kMiB)),
-      waiting_calls("waiting calls", ShareOf(index_limit_bytes)),
+      local_waits("waiting calls", ShareOf(index_limit_bytes)),
+      grpc_waits("waiting calls", 2 * ShareOf(index_limit_bytes)),
+      grpc_receives("waiting calls", 2 * ShareOf(index_limit_bytes)),
       grpc_calls("gRPC calls in progress", 2 * ShareOf(index_limit_bytes)),
+      grpc_payloads("gRPC calls in progress", 4 * ShareOf(index_limit_bytes)),
       unconfirmed_takes("unconfirmed takes", 2 * ShareOf(index_limit_bytes)),
-      local_buffers(ShareOf(index_limit_bytes), absl::ZeroDuration()),
+      local_buffers(4 * ShareOf(index_limit_bytes), absl::ZeroDuration()),
       // A cancelled call frees its bytes only later, so evicting at once would
       // not bound a burst.
-      grpc_buffers(2 * ShareOf(index_limit_bytes), absl::Seconds(2)) {}
+      grpc_buffers(4 * ShareOf(index_limit_bytes), absl::Seconds(2)) {}
 
 }  // namespace tensorlend::internal

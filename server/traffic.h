@@ -86,13 +86,19 @@ class Buffers {
 };
 
 // The limits follow the index's, as both come from the memory that the tensors
-// leave.
+// leave. The largest are all of that, and so refuse only what might not fit.
 struct Traffic {
   explicit Traffic(uint64_t index_limit_bytes);
 
   uint64_t parse_limit_bytes;  // For one request.
-  Allowance waiting_calls;
-  Allowance grpc_calls;  // Those that cannot wait.
+  // Each kind has its own, so that calls which wait cannot keep out those that
+  // would end their waits.
+  Allowance local_waits;
+  Allowance grpc_waits;
+  Allowance grpc_receives;
+  Allowance grpc_calls;  // The rest.
+  Allowance
+      grpc_payloads;  // Large requests, until their tensors are in blocks.
   Allowance unconfirmed_takes;
   Buffers local_buffers;
   Buffers grpc_buffers;

@@ -21,7 +21,9 @@ absl::Status LocalConnection::Attach(uint64_t id,
   attached.set_endpoint(found.endpoint.id);
   attached.set_lane(found.endpoint.lane);
   attached.set_member(found.endpoint.member);
-  Send(id, response, std::move(board->fd));
+  if (!Send(id, response, std::move(board->fd))) {
+    channels.Close(session_, found.endpoint.id, /*finish=*/false).IgnoreError();
+  }
   return absl::OkStatus();
 }
 

@@ -235,9 +235,9 @@ def test_waiting_grpc_calls_are_limited_by_memory(cramped):
     with grpc.insecure_channel(cramped.address) as link, tl.connect() as client:
         stub, wait = service.TensorServiceStub(link), store.GetRequest(key="x", timeout=FOR_EVER)
         stub.Stats(store.StatsRequest())
-        with growing_less_than(40, cramped):
-            calls = [stub.Get.future(wait) for _ in range(1500)]
-            wait_until(lambda: client.stats()["waiters"] + sum(c.done() for c in calls) == 1500)
+        with growing_less_than(64, cramped):
+            calls = [stub.Get.future(wait) for _ in range(2500)]
+            wait_until(lambda: client.stats()["waiters"] + sum(c.done() for c in calls) == 2500)
         stub.Put(store.PutRequest(name="x"))
         refusals = [call.details() for call in calls if call.exception()]
         assert 0 < len(refusals) < 500

@@ -19,6 +19,7 @@ import tensorlend as tl
 
 BULKY = {"padding": "x" * 250_000}
 FOR_EVER = float("inf")
+LARGE = field(13, field(1, b"x" * (10 * MIB)))
 
 
 @pytest.fixture
@@ -78,24 +79,13 @@ def test_replies_that_nobody_reads_are_bounded(crowd, daemon, client, clients, c
         assert is_served(client)
 
 
-def test_downloads_that_nobody_reads_are_bounded_and_make_way(stub, daemon, client):
+def test_downloads_that_nobody_reads_are_bounded_and_hold_up_no_other(stub, daemon, client):
     client.put(np.ones(8 * MIB, np.uint8), "x")
     request = store.DownloadRequest(get={"key": "x"})
-
-    def downloads():
-        try:
-            return sum(len(message.data) for message in stub.Download(request)) == 8 * MIB
-        except grpc.RpcError as error:
-            refusals.append(error.details())
-            return False
-
-    refusals = []
     with growing_less_than(100, daemon):
         unread = [stub.Download(request) for _ in range(400)]
         assert is_served(client)
-        assert stub.List(store.ListRequest()).entries[0].name == "x"
-        wait_until(downloads)
-    assert all("unread replies" in refusal for refusal in refusals)
+        assert sum(len(message.data) for message in stub.Download(request)) == 8 * MIB
     assert len(unread) == 400
 
 
@@ -148,11 +138,35 @@ def test_large_frames_from_many_clients_are_bounded(crowd, daemon, client, finis
         assert "unfinished requests" in raws[0].receive().error.message
 
 
+def fill_the_buffers(crowd):
+    for _ in range(7):
+        crowd().socket.sendall(framed(LARGE)[:-1])
+
+
+def test_a_take_is_undone_if_its_reply_is_dropped(raw, crowd, client):
+    client.put({f"{i:0>1000}": np.ones(0) for i in range(2000)}, "job")
+    raw.socket.sendall(raw.frame(id=1, get={"key": "job", "take": True}))
+    wait_for_stats(client, values=0)
+    fill_the_buffers(crowd)
+    assert len(client.take("job", timeout=30)) == 2000
+
+
+def test_a_forks_frame_is_never_dropped(raw, crowd, client):
+    raw.allocate()
+    frame = raw.frame(fork={}, release=[1 << 60] * 2000)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        socket.send_fds(raw.socket, [frame[:-1]], [theirs.fileno()])
+        fill_the_buffers(crowd)
+        raw.socket.sendall(frame[-1:])
+        wait_for_stats(client, leases=2)
+
+
 def test_a_client_whose_frame_was_dropped_keeps_its_views_and_so_does_its_child(crowd, client):
-    raw, frame = crowd(), framed(field(13, field(1, b"x" * (10 * MIB))))
+    raw, frame = crowd(), framed(LARGE)
     raw.allocate()
     raw.socket.sendall(frame[:-1])
-    crowd().socket.sendall(frame[:-1])
+    fill_the_buffers(crowd)
     assert "unfinished requests" in raw.receive().error.message
     raw.socket.sendall(frame[-1:])
     with raw.fork():
