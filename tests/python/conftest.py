@@ -33,6 +33,7 @@ SANITIZED = {
     "test_channel_contents",
     "test_channel_faults",
     "test_channels",
+    "test_crowds",
     "test_grpc",
     "test_local_socket",
     "test_misbehaving",

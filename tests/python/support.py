@@ -60,13 +60,16 @@ def wait_until(condition, timeout=30):
 
 
 def wait_for_stats(client, **expected):
-    def current():
+    seen = {}
+
+    def holds():
         stats = client.stats()
-        return {key: stats[key] for key in expected}
+        seen.update((key, stats[key]) for key in expected)
+        return seen == expected
 
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: current() == expected)
-    assert current() == expected
+        wait_until(holds)
+    assert seen == expected
 
 
 def churn(client, nbytes, count=20):
