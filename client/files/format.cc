@@ -33,12 +33,7 @@ bool IsPickle(std::string_view start) {
 }
 
 absl::Status Unrecognised(std::string_view start) {
-  if (start.empty()) return Invalid("It is empty. Download or copy it again.");
-  if (start.starts_with("version https://git-lfs")) {
-    return Invalid(
-        "It is a Git LFS pointer, not the data. Run \"git lfs pull\" in its "
-        "repository.");
-  }
+  TL_RETURN_IF_ERROR(CheckFetched(start));
   if (start.starts_with("\x1f\x8b")) {
     return Invalid("It is compressed with gzip. Decompress it first.");
   }

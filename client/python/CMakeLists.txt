@@ -43,6 +43,12 @@ tensorlend_isolate(tensorlend_grpc_module gRPC::gpr gRPC::grpc gRPC::grpc++)
 file(MAKE_DIRECTORY ${package}/bin)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tensorlend
   tensorlend/*.py tensorlend/*.pyi tensorlend/py.typed)
+file(GLOB_RECURSE links ${package}/*.py)
+foreach(link IN LISTS links)
+  if(NOT EXISTS ${link}) # Its source has been renamed.
+    file(REMOVE ${link})
+  endif()
+endforeach()
 foreach(source IN LISTS sources)
   cmake_path(GET source PARENT_PATH folder)
   file(MAKE_DIRECTORY ${package}/${folder})

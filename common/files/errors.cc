@@ -29,6 +29,14 @@ absl::Status Truncated(uint64_t size, uint64_t needed) {
       FormatBytes(size), FormatBytes(needed));
 }
 
+absl::Status CheckFetched(std::string_view start) {
+  if (start.empty()) return Invalid("It is empty. Download or copy it again.");
+  if (!start.starts_with("version https://git-lfs")) return absl::OkStatus();
+  return Invalid(
+      "It is a Git LFS pointer, not the data. Run \"git lfs pull\" in its "
+      "repository.");
+}
+
 absl::Status SystemError(int number) {
   absl::Status status(absl::ErrnoToStatusCode(number),
                       std::generic_category().message(number) + ".");

@@ -25,6 +25,9 @@ absl::Status Invalid(const absl::FormatSpec<Args...>& format,
 
 absl::Status Truncated(uint64_t size, uint64_t needed);
 
+// Explains a file whose first bytes show that it was not fetched properly.
+absl::Status CheckFetched(std::string_view start);
+
 // A status that carries `number`, and the number that a status carries, or 0.
 absl::Status SystemError(int number);
 int ErrnoOf(const absl::Status& status);

@@ -137,11 +137,7 @@ absl::Status CheckModelFile(const std::filesystem::path& path) {
     TL_ASSIGN_OR_RETURN(const SharedFile file, InputFile::Open(path));
     TL_ASSIGN_OR_RETURN(const std::string start,
                         file->Read(0, std::min<uint64_t>(file->size(), 64)));
-    if (start.starts_with("version https://git-lfs")) {
-      return Invalid(
-          "It is a Git LFS pointer, not the model. Run `git lfs pull`.");
-    }
-    return start.empty() ? Invalid("It is empty.") : absl::OkStatus();
+    return CheckFetched(start);
   }());
 }
 
