@@ -4,9 +4,10 @@
 #include <pthread.h>
 
 #include <csignal>
-#include <system_error>
 #include <thread>
 #include <utility>
+
+#include "common/thread.h"
 
 namespace tensorlend::internal {
 
@@ -18,17 +19,14 @@ bool StartBackgroundThread(Body body) {
   sigset_t previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
-  bool started = true;
-  try {
-    std::thread([body = std::move(body)]() mutable {
-      pthread_setname_np(pthread_self(), "tensorlend");
-      body();
-    }).detach();
-  } catch (const std::system_error&) {
-    started = false;
-  }
+  absl::StatusOr<std::jthread> thread =
+      StartThread([body = std::move(body)]() mutable {
+        pthread_setname_np(pthread_self(), "tensorlend");
+        body();
+      });
+  if (thread.ok()) thread->detach();
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-  return started;
+  return thread.ok();
 }
 
 }  // namespace tensorlend::internal

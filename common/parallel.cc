@@ -6,11 +6,12 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
-#include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "common/cgroup.h"
+#include "common/thread.h"
 
 namespace tensorlend::internal {
 namespace {
@@ -28,10 +29,10 @@ std::vector<std::jthread> StartHelpers(int count, const Body& body) {
   sigdelset(&blocked, SIGSEGV);
   sigdelset(&blocked, SIGBUS);
   pthread_sigmask(SIG_BLOCK, &blocked, &previous);
-  try {
-    while (count-- > 0) helpers.emplace_back(body);
-  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-    // The threads that there are do all of the work.
+  while (count-- > 0) {
+    absl::StatusOr<std::jthread> helper = StartThread(body);
+    if (!helper.ok()) break;  // The threads that there are do all of the work.
+    helpers.push_back(*std::move(helper));
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   return helpers;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <thread>
 
@@ -16,6 +17,7 @@
 #include "common/secrets.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/thread.h"
 #include "server/event_loop.h"
 #include "server/grpc_server.h"
 #include "server/handlers.h"
@@ -145,8 +147,7 @@ absl::Status Serve(const DaemonOptions& options) {
     TL_ASSIGN_OR_RETURN(tcp, TcpAccess::Plan(options.tcp));
   }
   TL_ASSIGN_OR_RETURN(plan.peers, PlanPeers(options, tcp));
-  TL_ASSIGN_OR_RETURN(const auto claim,
-                      SocketClaim::Acquire(address, options.group));
+  TL_ASSIGN_OR_RETURN(auto claim, SocketClaim::Acquire(address, options.group));
 
   TL_ASSIGN_OR_RETURN(const auto loop, EventLoop::Create());
   TL_RETURN_IF_ERROR(
@@ -190,12 +191,16 @@ absl::Status Serve(const DaemonOptions& options) {
   handlers.Stop();
   local.reset();
   grpc->StopAccepting();
-  std::thread closer([&] {
+  const absl::StatusOr<std::jthread> closer = StartThread([&] {
     grpc->Shutdown();
     loop->Post([&] { loop->Stop(); });
   });
+  if (!closer.ok()) {
+    // gRPC cannot wind down without the loop, so its clients are cut off.
+    claim.reset();
+    std::_Exit(EXIT_SUCCESS);
+  }
   loop->Run();
-  closer.join();
   return absl::OkStatus();
 }
 

@@ -105,9 +105,12 @@ class Reactor : public Base {
     request.claim = traffic().grpc_waits.Take(kGrpcCallBytes);
     this->StartRead(&request);
   }
-  // Only the `first` of a stream's requests is kept, and so counted.
+  // Only the `first` of a stream's requests is kept, and so counted. Unless one
+  // has `arrived`, the stream has ended.
   template <typename Request>
-  absl::Status Parse(Arrival<Request>& request, bool first) {
+  absl::Status Parse(Arrival<Request>& request, bool arrived, bool first) {
+    if (!arrived)
+      return IsCancelled() ? absl::CancelledError() : absl::OkStatus();
     TL_ASSIGN_OR_RETURN(const uint64_t cost,
                         ParseRequest(request.bytes, request.message, traffic(),
                                      context_.remote));

@@ -44,8 +44,7 @@ class UploadReactor final
 
   void OnReadDone(bool ok) override {
     const bool first = !std::exchange(started_, true);
-    if (!ok && IsCancelled()) return Conclude(absl::CancelledError());
-    const absl::Status parsed = ok ? Parse(arrival_, first) : absl::OkStatus();
+    const absl::Status parsed = Parse(arrival_, ok, first);
     if (!parsed.ok()) return Conclude(parsed);
     if (first != (ok && request_.has_put())) {
       return Conclude(absl::InvalidArgumentError(
@@ -160,8 +159,7 @@ class TakeReactor final
 
   void OnReadDone(bool ok) override {
     const bool first = !std::exchange(started_, true);
-    if (!ok && IsCancelled()) return Conclude(absl::CancelledError());
-    const absl::Status parsed = ok ? Parse(arrival_, first) : absl::OkStatus();
+    const absl::Status parsed = Parse(arrival_, ok, first);
     if (!parsed.ok()) return Conclude(parsed);
     if (!ok || !(first ? request_.has_get() : request_.confirm())) {
       return Conclude(absl::InvalidArgumentError(

@@ -8,14 +8,18 @@ CallId Jobs::Start(std::unique_ptr<Job> job) {
   const CallId call = loop_.NextId();
   Entry& entry = jobs_[call];
   entry.job = std::move(job);
-  worker_.Add([this, call, &entry] {
-    const absl::Status status =
-        entry.answered ? absl::CancelledError() : entry.job->Run();
-    loop_.Post([this, call, status, &entry] {
+  const auto finish = [this, call, &entry](absl::Status status) {
+    loop_.Post([this, call, status = std::move(status), &entry] {
       if (!entry.answered.exchange(true)) entry.job->Finish(status);
       jobs_.erase(call);
     });
-  });
+  };
+  Task run = [finish, &entry] {
+    finish(entry.answered ? absl::CancelledError() : entry.job->Run());
+  };
+  // Not on the loop, where it would hold up every client.
+  if (absl::Status added = worker_.TryAdd(run); !added.ok())
+    finish(std::move(added));
   return call;
 }
 

@@ -36,8 +36,9 @@ class LoadedModel {
     Ort::SessionOptions options;
     options.DisablePerSessionThreads();
     if (prepack_) options.AddConfigEntry("session.disable_prepacking", "0");
+    TL_ASSIGN_OR_RETURN(Ort::Env* const env, RuntimeEnv());
     absl::StatusOr<SharedSession> opened =
-        OpenSharedSession(RuntimeEnv(), std::move(options), members);
+        OpenSharedSession(*env, std::move(options), members);
     if (IsInvalidArgument(opened.status())) refusal_ = opened.status();
     TL_ASSIGN_OR_RETURN(shared_, std::move(opened));
     signature_.emplace(shared_.session);

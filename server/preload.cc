@@ -63,9 +63,9 @@ absl::Status PreloadModel(EventLoop& loop, Handlers& handlers,
     name = name.substr(0, at);
   }
   TL_RETURN_IF_ERROR(CheckName(name));
-  TL_ASSIGN_OR_RETURN(
-      const std::vector<ModelPart> parts,
-      OptimiseModel(RuntimeEnv(), flag.substr(equals + 1), device));
+  TL_ASSIGN_OR_RETURN(Ort::Env* const env, RuntimeEnv());
+  TL_ASSIGN_OR_RETURN(const std::vector<ModelPart> parts,
+                      OptimiseModel(*env, flag.substr(equals + 1), device));
   return Publish(loop, handlers, name, parts);
 }
 

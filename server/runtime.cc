@@ -1,9 +1,11 @@
 #include "server/runtime.h"
 
+#include <exception>
 #include <filesystem>
 
 #include "absl/base/no_destructor.h"
 #include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
 #include "common/onnx/library.h"
 #include "common/status.h"
 
@@ -50,11 +52,14 @@ absl::Status ChooseRuntime(const std::string& path,
   return absl::OkStatus();
 }
 
-Ort::Env& RuntimeEnv() {
+absl::StatusOr<Ort::Env*> RuntimeEnv() try {
   // Failures go to the caller. In the log they would be users' text, unescaped.
   static absl::NoDestructor<Ort::Env> env(
       Ort::ThreadingOptions(), ORT_LOGGING_LEVEL_FATAL, "tensorlend");
-  return *env;
+  return env.get();
+} catch (const std::exception& error) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("Cannot start the threads of ONNX Runtime: ", error.what()));
 }
 
 }  // namespace tensorlend::internal

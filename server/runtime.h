@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "onnxruntime_cxx_api.h"
 
 namespace tensorlend::internal {
@@ -17,7 +18,8 @@ namespace tensorlend::internal {
 absl::Status ChooseRuntime(const std::string& path, const std::string& package);
 
 // Made on first use, with one thread pool for every session. Never destroyed.
-Ort::Env& RuntimeEnv();
+// A failure is not remembered.
+absl::StatusOr<Ort::Env*> RuntimeEnv();
 
 }  // namespace tensorlend::internal
 

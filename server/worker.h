@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "common/thread.h"
 #include "server/event_loop.h"
 
 namespace tensorlend::internal {
@@ -26,18 +28,27 @@ class Worker {
       const absl::MutexLock lock(&mutex_);
       stopping_ = true;
     }
-    for (std::thread& thread : threads_) thread.join();
+    threads_.clear();
   }
 
-  // Called from one thread only.
-  void Add(Task task) {
+  // Fails, and leaves `task` as it is, if there is no thread and none can be
+  // started. This and Add are called from one thread only.
+  absl::Status TryAdd(Task& task) {
     const absl::MutexLock lock(&mutex_);
-    tasks_.push_back(std::move(task));
-    if (tasks_.size() > idle_ && threads_.size() < max_threads_) {
-      threads_.emplace_back([this] {
+    if (tasks_.size() >= idle_ && threads_.size() < max_threads_) {
+      absl::StatusOr<std::jthread> thread = StartThread([this] {
         while (Task next = Next()) next();
       });
+      if (thread.ok()) threads_.push_back(*std::move(thread));
+      if (threads_.empty()) return thread.status();
     }
+    tasks_.push_back(std::move(task));
+    return absl::OkStatus();
+  }
+
+  // Runs the task here and now if no thread can be had.
+  void Add(Task task) {
+    if (!TryAdd(task).ok()) task();
   }
 
  private:
@@ -62,7 +73,7 @@ class Worker {
   std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   size_t idle_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<std::thread> threads_;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace tensorlend::internal

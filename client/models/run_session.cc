@@ -9,6 +9,7 @@
 #include "common/onnx/run.h"
 #include "common/onnx/session.h"
 #include "common/status.h"
+#include "common/thread.h"
 #include "tensorlend/models.h"
 
 namespace tensorlend {
@@ -19,17 +20,21 @@ using internal::TensorState;
 // Ends a run that outlasts its timeout.
 class Watchdog {
  public:
-  Watchdog(Ort::RunOptions& options, absl::Duration timeout) {
-    if (timeout == absl::InfiniteDuration()) return;
-    thread_ = std::jthread([this, &options, timeout] {
-      if (finished_.WaitForNotificationWithTimeout(timeout)) return;
-      fired_ = true;
-      options.SetTerminate();
-    });
-  }
+  Watchdog() = default;
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { finished_.Notify(); }
+
+  absl::Status Start(Ort::RunOptions& options, absl::Duration timeout) {
+    if (timeout == absl::InfiniteDuration()) return absl::OkStatus();
+    const auto watch = [this, &options, timeout] {
+      if (finished_.WaitForNotificationWithTimeout(timeout)) return;
+      fired_ = true;
+      options.SetTerminate();
+    };
+    TL_ASSIGN_OR_RETURN(thread_, internal::StartThread(watch));
+    return absl::OkStatus();
+  }
 
   bool fired() const { return fired_; }
 
@@ -94,7 +99,8 @@ absl::StatusOr<Bundle> RunSession(Client& client, Ort::Session& session,
            lease->state() == internal::Lease::State::kImmutable;
   };
   Ort::RunOptions run_options;
-  const Watchdog watchdog(run_options, options.timeout);
+  Watchdog watchdog;
+  TL_RETURN_IF_ERROR(watchdog.Start(run_options, options.timeout));
   absl::StatusOr<internal::RunResult> result = internal::RunInScratch(
       session, internal::Signature(session), std::move(views), options.outputs,
       immutable, run_options, scratch);

@@ -30,18 +30,18 @@ def serve_cramped(**options):
     return tl.serve(_largest_memory_limit() - 48 * MIB, **options)
 
 
-def _status(pid, field):
+def process_status(pid, field):
     return int(re.search(rf"^{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1])
 
 
 @contextlib.contextmanager
 def growing_less_than(mib, daemon):
     """Checks the peak of the daemon's resident memory during the block."""
-    before = _status(daemon.pid, "VmHWM")
+    before = process_status(daemon.pid, "VmHWM")
     yield
     # AddressSanitizer, which reserves terabytes, keeps what is freed.
-    if _status(daemon.pid, "VmSize") < 1 << 33:
-        assert (_status(daemon.pid, "VmHWM") - before) / 1024 < mib
+    if process_status(daemon.pid, "VmSize") < 1 << 33:
+        assert (process_status(daemon.pid, "VmHWM") - before) / 1024 < mib
 
 
 def descriptors(daemon):

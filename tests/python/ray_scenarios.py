@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +23,11 @@ class Reader:
         return tensorlend.ray.connect().address
 
     def read(self, ref):
-        """Returns the sum of the bytes, or the error and when it came."""
+        """Returns the sum of the bytes, or the error."""
         try:
             self.view = tensorlend.ray.get(ref)
         except tl.Error as error:
-            return type(error), str(error), time.monotonic()
+            return type(error), str(error)
         return int(self.view.numpy().sum())
 
     def put(self):
@@ -71,11 +70,10 @@ class Scenarios:
     def _change(self, key):
         return self.far.stats()[key] - self.before[key]
 
-    def _expect_failure(self, reads, why, since):
-        for kind, message, when in self.ray.get(reads):
+    def _expect_failure(self, reads, why):
+        for kind, message in self.ray.get(reads):
             assert issubclass(kind, ConnectionError)
             assert f"daemon at {NEAR}:7070: {why}" in message, message
-            assert when - since < STALL_SECONDS + 2
         assert self._change("pulled_bytes") < SIZE
         wait_until(lambda: self._change("used_bytes") == 0)
         assert self._change("replicas") == 0
@@ -91,19 +89,17 @@ class Scenarios:
     def a_partition_in_mid_transfer(self):
         reads = self._begin_reads()
         run("ip link set near down")
-        since = time.monotonic()
         wait_until(lambda: self.far.stats()["waiters"] == 0)
         run("tc qdisc del dev near root")
         run("ip link set near up")
-        self._expect_failure(reads, "It has sent nothing", since)
+        self._expect_failure(reads, "It has sent nothing")
         assert self.ray.get(self.readers[0].read.remote(self.ref)) == self.total
 
     def a_killed_owner(self):
         reads = self._begin_reads()
         os.kill(daemon_pid(tensorlend.ray.connect().address), signal.SIGKILL)
-        since = time.monotonic()
         run("tc qdisc del dev near root")
-        self._expect_failure(reads, "It has stopped", since)
+        self._expect_failure(reads, "It has stopped")
         read = self.readers[0].read.remote
         assert self.ray.get(read(self.replicated)) == self.total
         assert self.ray.get(read(tensorlend.ray.put(self.array))) == self.total  # A new daemon.

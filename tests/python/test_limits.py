@@ -5,13 +5,14 @@ import itertools
 import json
 import re
 import resource
+import socket
 import struct
 from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
-from daemon_probe import descriptor_limit, growing_less_than, is_served, serve_cramped
+from daemon_probe import descriptor_limit, descriptors, growing_less_than, is_served, serve_cramped
 from raw_client import RawClient, field, framed
 from stubs import channel, local, service, store, tensor, uint8
 from support import MIB, serving, wait_for_stats, wait_until
@@ -256,6 +257,26 @@ def test_clients_are_limited_to_three_quarters_of_the_descriptors(socket_path, f
             assert is_served(client)
         wait_until(lambda: len(client.stats()["clients"]) == 191)
         assert caller.open_session() == ""
+
+
+def test_tcp_connections_are_limited_like_clients(socket_path):
+    def confine():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+    with serving("--address", socket_path, "--listen", "127.0.0.1:0", preexec_fn=confine) as daemon:
+        port = int(re.search(r"127\.0\.0\.1:(\d+)", daemon.stdout.readline())[1])
+        with contextlib.ExitStack() as stack:
+            links = [
+                stack.enter_context(socket.create_connection(("127.0.0.1", port), 30))
+                for _ in range(300)
+            ]
+            # HTTP/2's settings, or the end of the stream.
+            assert sum(bool(link.recv(1)) for link in links) == 192
+            with tl.connect(socket_path) as client:
+                assert is_served(client)
+        wait_until(lambda: descriptors(daemon) < 64)
+        with tl.connect(f"127.0.0.1:{port}") as remote:
+            assert is_served(remote)
 
 
 def test_there_may_be_4096_channels(daemon, client, front):

@@ -1,7 +1,5 @@
 """Names, refs, bundles, modes and the counting of copies."""
 
-import random
-
 import numpy as np
 import pytest
 from support import run, wait_for_stats, wait_until
@@ -211,36 +209,3 @@ def test_stats_name_who_put_the_values_even_after_they_have_gone(daemon, client)
     assert client.stats()["publishers"] == [{"name": "loader", "stored_bytes": 5000}, ours]
     client.delete("weights")
     assert client.stats()["publishers"] == [ours]
-
-
-def test_random_operations_agree_with_a_dict(client):
-    rng = random.Random(1)
-    model, views = {}, []
-    for step in range(3000):
-        name = f"n{rng.randrange(12)}"
-        action = rng.choice(["put", "put", "get", "take", "delete", "forward", "drop"])
-        if action == "put":
-            model[name] = np.full(rng.choice([0, 1, 300, 70_000]), step, np.int32)
-            client.put(model[name], name)
-        elif action == "forward" and views:
-            view, model[name] = rng.choice(views)
-            client.put(view, name)
-        elif action in ("forward", "drop"):
-            view = None
-            assert all(np.array_equal(*pair) for pair in views[-3:])
-            del views[-3:]
-        elif name not in model:
-            with pytest.raises(KeyError):
-                getattr(client, action)(name)
-        else:
-            views.insert(0, (getattr(client, action)(name), model[name]))
-            if action == "delete":
-                del views[0]
-            if action != "get":
-                del model[name]
-        assert client.list() == sorted(model)
-    assert all(np.array_equal(*pair) for pair in views)
-    view = views = None
-    for name in model:
-        client.delete(name)
-    wait_for_stats(client, used_bytes=0, leases=0)

@@ -1,5 +1,6 @@
 """Chaos runs that each break a promise from outside, to show that the run then fails."""
 
+import abc
 import os
 import signal
 
@@ -11,15 +12,15 @@ from payloads import PERIOD, contents, verify
 from worker import channel_name
 
 
-class _Fault(Chaos):
+class _Fault(Chaos, abc.ABC):
     def storm(self, until):
         self.wait_for_progress()
         with self.connect() as client:
             self.inject(client)
         self.totals["kills"] = until  # If the audit passes, so does the run.
 
-    def inject(self, client):
-        raise NotImplementedError
+    @abc.abstractmethod
+    def inject(self, client): ...
 
     def frames(self):
         return channel_name("frames", int(self.ledger.round))

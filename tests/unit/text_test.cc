@@ -40,7 +40,8 @@ std::string Nested(size_t depth) {
 
 TEST(CheckMeta, AcceptsOnlyAJsonObjectWithinTheLimits) {
   EXPECT_THAT(CheckMeta(Nested(kMaxMetaDepth)), IsOk());
-  EXPECT_THAT(CheckMeta(R"( {"a": [{}, [], null, true, -1, 2, 0.5, "b"]} )"), IsOk());
+  EXPECT_THAT(CheckMeta(R"( {"a": [{}, [], null, true, -1, 2, 0.5, "b"]} )"),
+              IsOk());
   EXPECT_THAT(CheckMeta(Nested(kMaxMetaDepth + 1)), IsInvalid("nested"));
   EXPECT_THAT(CheckMeta(Nested(100000)), IsInvalid("nested"));
   EXPECT_THAT(CheckMeta(Nested(kMaxMetaBytes)), IsInvalid("bytes long"));

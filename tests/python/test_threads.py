@@ -1,0 +1,101 @@
+"""Running out of threads is an error, which the daemon recovers from."""
+
+import contextlib
+import os
+import re
+import resource
+
+import grpc
+import models
+import numpy as np
+import pytest
+from daemon_probe import is_served, process_status
+from stubs import service, store
+from support import MIB, serving, wait_for_stats
+
+import tensorlend as tl
+
+# A limit on processes does not bind root, so these tests leave no room for stacks instead.
+STACK = 2048 * MIB
+
+
+@contextlib.contextmanager
+def room_for(threads, pid):
+    limits = resource.prlimit(pid, resource.RLIMIT_AS)
+    size = process_status(pid, "VmSize") * 1024 + threads * STACK + STACK * 3 // 4
+    resource.prlimit(pid, resource.RLIMIT_AS, (size, limits[1]))
+    yield
+    with contextlib.suppress(ProcessLookupError):
+        resource.prlimit(pid, resource.RLIMIT_AS, limits)
+
+
+@pytest.fixture
+def daemon(socket_path):
+    def enlarge_stacks():
+        resource.setrlimit(resource.RLIMIT_STACK, (STACK, STACK))
+
+    if 0 <= resource.getrlimit(resource.RLIMIT_STACK)[1] < STACK:
+        pytest.skip("the hard limit on stacks is too low")
+    flags = ("--address", socket_path, "--memory-limit", "64MiB")
+    one_arena = os.environ | {"MALLOC_ARENA_MAX": "1"}  # Or each thread would reserve one.
+    with serving(*flags, preexec_fn=enlarge_stacks, env=one_arena) as process:
+        yield process
+
+
+@pytest.fixture
+def client(daemon, socket_path):
+    with tl.connect(socket_path) as client:
+        yield client
+
+
+def test_values_need_no_thread(daemon, client):
+    with room_for(0, daemon.pid):
+        assert is_served(client)
+        assert client.take(client.put(np.ones(16 * MIB, np.uint8))).numpy().all()
+        assert process_status(daemon.pid, "Threads") == 1
+    wait_for_stats(client, used_bytes=0)
+
+
+def refusals(daemon, client, call, error):
+    """Makes room for one more thread at a time until `call` works, and returns how it failed."""
+    errors = []
+    for threads in range(1000):
+        with room_for(threads, daemon.pid):
+            try:
+                call()
+                return errors
+            except error as raised:
+                errors.append(str(raised))
+            assert is_served(client)
+    pytest.fail(f"it never worked: {errors[-1]}")
+
+
+def test_a_run_is_refused_until_there_are_enough(daemon, client, tmp_path):
+    def run():
+        assert client.run("m", np.zeros(3, bool))["y"].numpy().all()
+
+    (tmp_path / "m.onnx").write_bytes(models.NOT)
+    client.put_model(tmp_path / "m.onnx", "m")
+    errors = refusals(daemon, client, run, MemoryError)
+    assert errors
+    assert all(re.match("Cannot start (a|the) thread", error) for error in errors), errors
+
+
+def test_grpc_clients_are_refused_until_there_are_enough(daemon, client, socket_path):
+    def count():
+        own = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(f"unix://{socket_path}", own) as link:
+            stats = service.TensorServiceStub(link).Stats(store.StatsRequest(), timeout=30)
+        assert stats.values == 1
+
+    client.put(np.ones(1), "x")
+    errors = refusals(daemon, client, count, grpc.RpcError)
+    assert errors
+    assert all("UNAVAILABLE" in error for error in errors), errors
+
+
+def test_the_daemon_still_stops_cleanly(daemon, socket_path):
+    with room_for(0, daemon.pid):
+        daemon.terminate()
+        assert daemon.wait() == 0
+    assert not os.path.exists(socket_path)
