@@ -48,7 +48,8 @@ void Wire::Poll(int events) const {
 Wire::Wire(UniqueFd socket, absl::Status failure)
     : socket_(std::move(socket)),
       failure_(std::move(failure)),
-      alive_(failure_.ok()) {
+      alive_(failure_.ok()),
+      may_settle_(failure_.ok()) {
   // With a timeout, a signal also ends a read whatever its SA_RESTART.
   const timeval slice = {.tv_usec = suseconds_t{kWaitSliceMs} * 1000};
   setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof(slice));
@@ -260,11 +261,24 @@ void Wire::Send(v1::ClientFrame& frame, UniqueFd fd) {
   frame.mutable_confirm()->Swap(outbox_.mutable_confirm());
   frame.mutable_cancel()->Swap(outbox_.mutable_cancel());
   frame.mutable_closed_segments()->Swap(outbox_.mutable_closed_segments());
-  if (!failure_.ok()) return;
+  if (!failure_.ok()) return SettleTakes(frame);
   traffic_ = true;
   writer_.Add(frame, std::move(fd));
   Flush();
   if (writer_.queued_bytes() > 0) WakeCourier();
+}
+
+void Wire::SettleTakes(const v1::ClientFrame& unsent) {
+  v1::ClientFrame frame;
+  *frame.mutable_confirm() = unsent.confirm();
+  *frame.mutable_cancel() = unsent.cancel();
+  if (!may_settle_ || !socket_.valid() || frame.ByteSizeLong() == 0) return;
+  writer_.Add(frame);
+  // What does not go now never will, and the daemon undoes it at end-of-file.
+  if (writer_.Flush(socket_.get()) != 0 || writer_.queued_bytes() > 0) {
+    writer_ = FrameWriter();
+    may_settle_ = false;
+  }
 }
 
 void Wire::SendOutbox() {

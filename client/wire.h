@@ -104,6 +104,8 @@ class Wire : public std::enable_shared_from_this<Wire> {
   // All but RunCourier need the lock.
   void Send(v1::ClientFrame& frame, UniqueFd fd = {});
   void SendOutbox();
+  // A daemon that has hung up still hears which takes to keep and to undo.
+  void SettleTakes(const v1::ClientFrame& unsent);
   void Flush();
   void Progress(Lock& lock, Slot& slot);
   absl::Status Suspend(Lock& lock, Slot& slot, Instant deadline);
@@ -121,6 +123,8 @@ class Wire : public std::enable_shared_from_this<Wire> {
   UniqueFd socket_;
   absl::Status failure_;
   std::atomic<bool> alive_;
+  // False if the socket is shared with another process, or has half a frame.
+  bool may_settle_;
   absl::flat_hash_set<const std::function<void()>*> watchers_;
   FrameWriter writer_;
   FrameReader reader_{kMaxFrameBytes};  // Belongs to whoever set reading_.

@@ -36,6 +36,7 @@ void Wire::BeforeFork(bool has_views) {
       if (!slot->reply.has_value()) outbox_.add_cancel(id);
     }
     SendOutbox();
+    may_settle_ = false;
     Fail(DaemonGone());
   }
 }

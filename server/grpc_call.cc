@@ -241,6 +241,9 @@ void GrpcCall::Enclose(SessionId session, const v1::Value& value,
         // Put and taken in one step, so it is checked as any value is.
         const absl::StatusOr<v1::PutResponse> published = Publish();
         if (!published.ok()) return done(published.status());
+        // The call may wait for long, and clearing would keep their memory.
+        std::exchange(put_, {}).Clear();
+        staged_ = decltype(staged_)();
         get.set_key(published->ref());
         get.set_take(true);
         Await(handlers_.Get(own_session_, get, std::move(done)));

@@ -76,7 +76,7 @@ void Prepare(UnaryReactor& reactor, const auto& request, Letter letter,
       [&reactor, time, letter = std::move(letter),
        dispatch = std::move(dispatch)](absl::StatusOr<ValuePtr> value) mutable {
         if (!value.ok()) return reactor.Conclude(value.status());
-        reactor.Staged();
+        reactor.Staged(**value);
         letter.value = *std::move(value);
         Pack(reactor, std::move(letter), time, std::move(dispatch));
       });

@@ -244,8 +244,10 @@ class Service final : public v1::TensorService::CallbackService {
                             Response* response) -> grpc::ServerUnaryReactor* {
       if (auto* refusal = Refuse<grpc::ServerUnaryReactor>(*request))
         return refusal;
-      return Unary(context, [=](UnaryReactor* reactor) {
-        reactor->OnStaged([request] { DropValue(*request); });
+      return Unary(context, [=, this](UnaryReactor* reactor) {
+        reactor->OnStaged([=, this](const StoredValue& value) {
+          DropValue(*request, value.index_bytes(), handlers_.traffic());
+        });
         Serve(*reactor, request->message, *response);
       });
     };

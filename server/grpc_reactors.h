@@ -53,8 +53,12 @@ class Reactor : public Base {
   }
 
   // Has Staged say when the request's value is no longer needed. On the loop.
-  void OnStaged(Task task) { on_staged_ = std::move(task); }
-  void Staged() { std::exchange(on_staged_, nullptr)(); }
+  void OnStaged(absl::AnyInvocable<void(const StoredValue&)> on_staged) {
+    on_staged_ = std::move(on_staged);
+  }
+  void Staged(const StoredValue& value) {
+    std::exchange(on_staged_, nullptr)(value);
+  }
 
   // Concludes with `result` as the response. On the event loop.
   template <typename Response>
@@ -83,6 +87,7 @@ class Reactor : public Base {
 
  protected:
   bool IsCancelled() const { return context_.call.IsCancelled(); }
+  Traffic& traffic() { return context_.handlers.traffic(); }
 
   // Makes room for responses of that size to wait for the client to read them.
   // On the event loop.
@@ -93,16 +98,25 @@ class Reactor : public Base {
     }
     return traffic().grpc_buffers.Full();
   }
+  // The same for a stream of responses of kGrpcCallBytes.
+  absl::Status Trickle() {
+    if (trickle_.Set(2 * kGrpcCallBytes)) return absl::OkStatus();
+    return traffic().grpc_trickles.Full();
+  }
   void NoteProgress() {
-    OnLoop([this] { buffers_.Touch(); });
+    OnLoop([this] {
+      buffers_.Touch();
+      trickle_.Touch();
+    });
   }
 
-  // For a stream of requests, which counts as a waiting call.
+  // For a stream of requests, which counts against `calls`.
   template <typename Request>
-  void StartReading(Arrival<Request>& request) {
-    const absl::Status room = traffic().grpc_waits.CheckRoom();
+  void StartReading(Arrival<Request>& request, Allowance& calls) {
+    const absl::Status room = calls.CheckRoom();
     if (!room.ok()) return Conclude(room);
-    request.claim = traffic().grpc_waits.Take(kGrpcCallBytes);
+    calls_ = &calls;
+    request.claim = calls.Take(kGrpcCallBytes);
     this->StartRead(&request);
   }
   // Only the `first` of a stream's requests is kept, and so counted. Unless one
@@ -114,13 +128,11 @@ class Reactor : public Base {
     TL_ASSIGN_OR_RETURN(const uint64_t cost,
                         ParseRequest(request.bytes, request.message, traffic(),
                                      context_.remote));
-    return first ? CountCall(request, cost, traffic().grpc_waits, traffic())
+    return first ? CountCall(request, cost, *calls_, traffic())
                  : absl::OkStatus();
   }
 
  private:
-  Traffic& traffic() { return context_.handlers.traffic(); }
-
   void Evict() {
     LOG_EVERY_N_SEC(WARNING, 1) << "Cancelling a gRPC call whose client does "
                                    "not read: "
@@ -132,8 +144,10 @@ class Reactor : public Base {
   ReactorContext context_;
   GrpcCall call_;
   bool ok_ = false;
-  Task on_staged_;
+  absl::AnyInvocable<void(const StoredValue&)> on_staged_;
   Buffers::Share buffers_{traffic().grpc_buffers, [this] { Evict(); }};
+  Buffers::Share trickle_{traffic().grpc_trickles, [this] { Evict(); }};
+  Allowance* calls_ = nullptr;
   absl::Mutex mutex_;
   bool done_ ABSL_GUARDED_BY(mutex_) = false;  // So gRPC's context may be gone.
 };

@@ -4,6 +4,7 @@
 #define TENSORLEND_SERVER_GRPC_REQUESTS_H_
 
 #include <cstdint>
+#include <type_traits>
 
 #include "absl/status/statusor.h"
 #include "common/bounds.h"
@@ -12,6 +13,8 @@
 #include "grpcpp/impl/serialization_traits.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "server/traffic.h"
+#include "tensorlend/v1/message.pb.h"
+#include "tensorlend/v1/store.pb.h"
 
 namespace tensorlend::internal {
 
@@ -24,7 +27,7 @@ struct Arrival {
   mutable grpc::ByteBuffer bytes;
   mutable Request message;
   mutable Allowance::Claim claim;
-  mutable Allowance::Claim payload_claim;
+  mutable Allowance::Claim value_claim;
 };
 
 // Moves `bytes` into `message`, and returns about how much memory that takes.
@@ -37,33 +40,41 @@ absl::StatusOr<uint64_t> ParseRequest(grpc::ByteBuffer& bytes,
 // What a call with that request counts against.
 template <typename Request>
 Allowance& AllowanceFor(const Request& request, Traffic& traffic) {
+  // A reply has a timeout too, but a request is waiting for it.
   if constexpr (requires { request.senders(); }) {
     return traffic.grpc_receives;
-  } else if constexpr (requires { request.manual_ack(); }) {
-    return traffic.grpc_calls;  // A reply, for which a request is waiting.
-  } else if constexpr (requires { request.timeout(); }) {
+  } else if constexpr (requires { request.timeout(); } &&
+                       !std::is_same_v<Request, v1::ReplyRequest>) {
     return request.timeout() > 0 ? traffic.grpc_waits : traffic.grpc_calls;
   } else if constexpr (requires { request.get(); }) {
     return AllowanceFor(request.get(), traffic);
-  } else if constexpr (requires { request.client_name(); }) {
-    return traffic.grpc_waits;  // A session's stream.
+  } else if constexpr (std::is_same_v<Request, v1::OpenSessionRequest>) {
+    return traffic.grpc_sessions;
   } else {
     return traffic.grpc_calls;
   }
 }
+
+template <typename Request>
+concept CarriesValue = requires(Request request) { request.value(); } ||
+                       requires(Request request) { request.tensors(); } ||
+                       requires(Request request) { request.inputs(); } ||
+                       requires(Request request) { request.put(); };
 
 // Counts a parsed request, which takes `cost`, for as long as it exists.
 template <typename Request>
 absl::Status CountCall(const Arrival<Request>& request, uint64_t cost,
                        Allowance& calls, Traffic& traffic) {
   // A handler may copy its request.
-  const bool large = cost > kGrpcCallBytes;
+  const bool apart = CarriesValue<Request> && cost > kGrpcCallBytes;
   request.claim.reset();
   TL_ASSIGN_OR_RETURN(
-      request.claim, calls.TakeIfRoom(kGrpcCallBytes + (large ? 0 : 2 * cost)));
-  if (!large) return absl::OkStatus();
-  TL_ASSIGN_OR_RETURN(request.payload_claim,
-                      traffic.grpc_payloads.TakeIfRoom(2 * cost));
+      request.claim, calls.TakeIfRoom(kGrpcCallBytes + (apart ? 0 : 2 * cost)));
+  if (!apart) return absl::OkStatus();
+  Allowance& values = &calls == &traffic.grpc_waits
+                          ? traffic.grpc_waiting_values
+                          : traffic.grpc_values;
+  TL_ASSIGN_OR_RETURN(request.value_claim, values.TakeIfRoom(2 * cost));
   return absl::OkStatus();
 }
 
@@ -78,12 +89,19 @@ absl::Status Admit(const Arrival<Request>& request, Traffic& traffic,
                    traffic);
 }
 
-// Frees the value in a request, once that is in blocks.
+// Frees the value in a request, once its tensors are in blocks. What describes
+// it stays, and takes `kept_bytes`.
 template <typename Request>
-void DropValue(const Arrival<Request>& request) {
+void DropValue(const Arrival<Request>& request, uint64_t kept_bytes,
+               Traffic& traffic) {
   if constexpr (requires { request.message.release_value(); }) {
+    // One that is named by a ref is in the store, which counts it.
+    if (!request.message.value().ref().empty() &&
+        request.message.value().tensors().empty()) {
+      kept_bytes = 0;
+    }
     delete request.message.release_value();
-    request.payload_claim.reset();
+    request.value_claim = traffic.grpc_waiting_values.Take(kept_bytes);
   }
 }
 

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "common/messages.h"
+#include "common/status.h"
 #include "server/grpc_reactors.h"
 
 namespace tensorlend::internal {
@@ -39,7 +41,7 @@ class UploadReactor final
  public:
   UploadReactor(ReactorContext context, v1::UploadResponse& response)
       : Reactor(context), response_(response) {
-    StartReading(arrival_);
+    StartReading(arrival_, traffic().grpc_uploads);
   }
 
   void OnReadDone(bool ok) override {
@@ -52,15 +54,42 @@ class UploadReactor final
     }
     if (!ok) return OnLoop([this] { Publish(); });
     if (!first) return Consume();
-    OnLoop([this] {
-      call().Stage(std::move(*request_.mutable_put()), /*streamed=*/true,
-                   [this](const absl::Status& status) {
-                     status.ok() ? Consume() : Conclude(status);
-                   });
-    });
+    OnLoop([this] { Stage(); });
   }
 
  private:
+  void Stage() {
+    v1::PutRequest& put = *request_.mutable_put();
+    // While it waits for memory, gRPC keeps what the client sends ahead.
+    Allowance& waiting = traffic().grpc_waiting_values;
+    const absl::Status room =
+        put.timeout() > 0 ? waiting.CheckRoom() : absl::OkStatus();
+    if (!room.ok()) put.set_timeout(0);
+    Allowance::Claim ahead =
+        waiting.Take(put.timeout() > 0 ? BytesAhead(put) : 0);
+    call().Stage(
+        std::move(put), /*streamed=*/true,
+        [this, room,
+         ahead = std::move(ahead)](const absl::Status& status) mutable {
+          ahead.reset();
+          if (status.ok()) return Consume();
+          if (room.ok() || !IsResourceExhausted(status))
+            return Conclude(status);
+          Conclude(absl::ResourceExhaustedError(absl::StrFormat(
+              "%s It cannot wait: %s", status.message(), room.message())));
+        });
+  }
+
+  static uint64_t BytesAhead(const v1::PutRequest& put) {
+    constexpr uint64_t kWindow = 16 * kMiB;  // gRPC's, on a fast link.
+    uint64_t bytes = 0;
+    for (const v1::Tensor& tensor : put.tensors()) {
+      const absl::StatusOr<Spec> spec = ReadSpec(tensor);
+      if (spec.ok()) bytes = std::min(bytes + spec->nbytes, kWindow);
+    }
+    return bytes;
+  }
+
   void Consume() {
     Payload& payload = call().payload();
     if (request_.data().size() > payload.remaining()) {
@@ -126,7 +155,8 @@ class SendingReactor : public Reactor<Base> {
         std::min(this->call().payload().remaining(), piece_bytes_);
     if (this->Buffer(description_bytes + piece).ok()) return absl::OkStatus();
     piece_bytes_ = kGrpcCallBytes;
-    return this->Buffer(description_bytes);
+    TL_RETURN_IF_ERROR(this->Buffer(description_bytes));
+    return this->Trickle();
   }
 
   uint64_t piece_bytes_ = kMiB;
@@ -154,7 +184,7 @@ class TakeReactor final
           v1::TakeResponse> {
  public:
   explicit TakeReactor(ReactorContext context) : SendingReactor(context) {
-    StartReading(arrival_);
+    StartReading(arrival_, traffic().grpc_waits);
   }
 
   void OnReadDone(bool ok) override {

@@ -20,7 +20,8 @@ absl::StatusOr<SessionId> Handlers::OpenSession(Session::Kind kind,
                                                 bool remote) {
   TL_RETURN_IF_ERROR(running_);
   TL_RETURN_IF_ERROR(CheckLabel("client name", name));
-  if (sessions_.all().size() >= options_.max_sessions) {
+  if (kind != Session::Kind::kDaemon &&
+      sessions_.clients() >= options_.max_sessions) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "The daemon has its limit of %d clients.", options_.max_sessions));
   }

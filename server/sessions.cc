@@ -86,6 +86,7 @@ SessionId Sessions::Open(Session::Kind kind, std::string name, bool remote) {
   LOG_IF(INFO, kind != Session::Kind::kDaemon)
       << "Client " << Quote(name) << " connected"
       << (remote ? " over TCP." : ".");
+  if (kind != Session::Kind::kDaemon) ++clients_;
   sessions_.try_emplace(id, kind, remote)
       .first->second.set_name(std::move(name));
   return id;
@@ -94,6 +95,7 @@ SessionId Sessions::Open(Session::Kind kind, std::string name, bool remote) {
 void Sessions::Close(SessionId id) {
   auto node = sessions_.extract(id);
   if (node && node.mapped().kind() != Session::Kind::kDaemon) {
+    --clients_;
     LOG(INFO) << "Client " << Quote(node.mapped().name()) << " left, holding "
               << FormatBytes(node.mapped().HeldBytes()) << ".";
     node.mapped().TaintDeviceBlocks();

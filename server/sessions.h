@@ -96,9 +96,12 @@ class Sessions {
   const absl::node_hash_map<SessionId, Session>& all() const {
     return sessions_;
   }
+  // Without the daemon's own, which the budgets for calls bound.
+  size_t clients() const { return clients_; }
 
  private:
   absl::node_hash_map<SessionId, Session> sessions_;
+  size_t clients_ = 0;
   absl::BitGen random_;
 };
 

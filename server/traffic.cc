@@ -10,6 +10,10 @@
 namespace tensorlend::internal {
 namespace {
 
+// A cancelled call frees its bytes only later, so evicting at once would not
+// bound a burst.
+constexpr absl::Duration kGrpcPatience = absl::Seconds(2);
+
 uint64_t ShareOf(uint64_t index_limit_bytes) {
   return std::clamp(index_limit_bytes / 2, 16 * kMiB, kGiB);
 }
@@ -72,14 +76,17 @@ absl::Status Buffers::Full() const {
 Traffic::Traffic(uint64_t index_limit_bytes)
     : parse_limit_bytes(std::max(index_limit_bytes, kMaxRequestBytes + kMiB)),
       local_waits("waiting calls", ShareOf(index_limit_bytes)),
-      grpc_waits("waiting calls", 2 * ShareOf(index_limit_bytes)),
+      grpc_sessions("sessions", 2 * ShareOf(index_limit_bytes)),
       grpc_receives("waiting calls", 2 * ShareOf(index_limit_bytes)),
+      grpc_uploads("uploads", 2 * ShareOf(index_limit_bytes)),
+      grpc_waits("waiting calls", 2 * ShareOf(index_limit_bytes)),
       grpc_calls("gRPC calls in progress", 2 * ShareOf(index_limit_bytes)),
-      grpc_payloads("gRPC calls in progress", 4 * ShareOf(index_limit_bytes)),
+      grpc_waiting_values("the values of waiting calls",
+                          4 * ShareOf(index_limit_bytes)),
+      grpc_values("gRPC calls in progress", 4 * ShareOf(index_limit_bytes)),
       unconfirmed_takes("unconfirmed takes", 2 * ShareOf(index_limit_bytes)),
       local_buffers(4 * ShareOf(index_limit_bytes), absl::ZeroDuration()),
-      // A cancelled call frees its bytes only later, so evicting at once would
-      // not bound a burst.
-      grpc_buffers(4 * ShareOf(index_limit_bytes), absl::Seconds(2)) {}
+      grpc_buffers(4 * ShareOf(index_limit_bytes), kGrpcPatience),
+      grpc_trickles(ShareOf(index_limit_bytes), kGrpcPatience) {}
 
 }  // namespace tensorlend::internal

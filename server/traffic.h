@@ -2,6 +2,7 @@
 #ifndef TENSORLEND_SERVER_TRAFFIC_H_
 #define TENSORLEND_SERVER_TRAFFIC_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -75,6 +76,9 @@ class Buffers {
       : limit_bytes_(limit_bytes), patience_(patience) {}
 
   uint64_t limit_bytes() const { return limit_bytes_; }
+  uint64_t free_bytes() const {
+    return limit_bytes_ - std::min(used_, limit_bytes_);
+  }
   // The error for whoever is evicted or refused.
   absl::Status Full() const;
 
@@ -94,14 +98,18 @@ struct Traffic {
   // Each kind has its own, so that calls which wait cannot keep out those that
   // would end their waits.
   Allowance local_waits;
-  Allowance grpc_waits;
+  Allowance grpc_sessions;
   Allowance grpc_receives;
+  Allowance grpc_uploads;
+  Allowance grpc_waits;  // Other calls with a timeout.
   Allowance grpc_calls;  // The rest.
-  Allowance
-      grpc_payloads;  // Large requests, until their tensors are in blocks.
+  // The values in requests: of calls that wait, and of the others.
+  Allowance grpc_waiting_values;
+  Allowance grpc_values;
   Allowance unconfirmed_takes;
   Buffers local_buffers;
   Buffers grpc_buffers;
+  Buffers grpc_trickles;  // Downloads for which grpc_buffers had no room.
 };
 
 }  // namespace tensorlend::internal

@@ -39,8 +39,8 @@ class Worker {
       absl::StatusOr<std::jthread> thread = StartThread([this] {
         while (Task next = Next()) next();
       });
+      if (!thread.ok() && threads_.empty()) return thread.status();
       if (thread.ok()) threads_.push_back(*std::move(thread));
-      if (threads_.empty()) return thread.status();
     }
     tasks_.push_back(std::move(task));
     return absl::OkStatus();

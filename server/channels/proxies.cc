@@ -193,7 +193,11 @@ absl::StatusOr<v1::RequestResponse> Proxies::Present(SessionId session,
                                                      const Letter& reply) {
   v1::RequestResponse response;
   if (reply.value != nullptr) {
-    uint64_t room = kInlineBytes;
+    // A reply that is refused would be lost, so it comes as a ref instead.
+    constexpr uint64_t kFraming = 4 * kKiB;
+    const uint64_t buffer = handlers_.traffic().grpc_buffers.free_bytes() / 2;
+    uint64_t room =
+        std::clamp(buffer, 2 * kFraming, kInlineBytes + kFraming) - kFraming;
     TL_RETURN_IF_ERROR(Present(session, *reply.value, Now() + kUnnamedTtl, room,
                                *response.mutable_value()));
     return response;

@@ -3,10 +3,12 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
-from daemon_probe import serve_cramped
-from support import MIB, wait_for_stats
+from daemon_probe import growing_less_than, serve_cramped
+from stubs import channel, message, service, store
+from support import MIB, Peer, stopped, wait_for_stats, wait_until
 
 import tensorlend as tl
 
@@ -16,14 +18,16 @@ FRAME = np.ones((1080, 1920, 3), np.uint8)
 
 @pytest.fixture
 def daemon():
-    with serve_cramped(listen=0) as daemon:
+    with serve_cramped(listen=0, quota="camera=16MiB") as daemon:
         yield daemon
 
 
 @pytest.fixture
 def connect(daemon):
     with contextlib.ExitStack() as stack:
-        yield lambda address=daemon.tcp_address: stack.enter_context(tl.connect(address))
+        yield lambda address=daemon.tcp_address, **options: stack.enter_context(
+            tl.connect(address, **options)
+        )
 
 
 @pytest.fixture
@@ -38,6 +42,22 @@ def start_waiting(threads, client, calls):
         futures.append(threads.submit(call))
         wait_for_stats(client, waiters=len(futures))
     return futures
+
+
+def start_until_refused(threads, client, call):
+    """Returns the error of the first call that does not wait."""
+    for waiting in range(100):
+        future = threads.submit(call)
+        wait_until(lambda f=future, n=waiting: f.done() or client.stats()["waiters"] > n)
+        if future.done():
+            return future.exception()
+    pytest.fail("none was refused")
+
+
+def fill_quota(camera):
+    with contextlib.suppress(MemoryError):
+        while True:
+            camera.put(IMAGE)
 
 
 def test_waiting_requests_leave_room_for_their_replies(threads, connect, client):
@@ -72,3 +92,65 @@ def test_readers_of_one_large_bundle_are_all_answered(threads, connect, daemon, 
     gets = start_waiting(threads, client, calls)
     client.put({f"{i:0>1000}": np.ones(0) for i in range(4000)}, "x")
     assert [get.result() for get in gets] == [4000] * 8
+
+
+def test_blocked_sends_count_what_describes_them(threads, connect, daemon, client):
+    bundle, tx = {str(i): np.ones(0) for i in range(20_000)}, connect().sender("c", backlog=1)
+    tx.send(np.ones(1))
+    with growing_less_than(150, daemon), contextlib.closing(tx):
+        error = start_until_refused(threads, client, lambda: tx.send(bundle, timeout=100))
+        assert "values of waiting calls" in str(error)
+
+
+def test_uploads_that_wait_for_memory_are_bounded(threads, connect, daemon, client):
+    with growing_less_than(100, daemon), connect(name="camera") as camera:
+        fill_quota(camera)
+        error = start_until_refused(threads, client, lambda: camera.put(FRAME, timeout=100))
+        assert "It cannot wait" in str(error)
+        assert connect().put(FRAME, timeout=100)
+
+
+def test_waiting_puts_leave_room_for_acknowledgements(threads, connect, client):
+    rx, tx = connect().receiver("c", capacity=2000), client.sender("c")
+    for _ in range(2000):
+        tx.send(np.ones(1))
+    assert len(rx.recv_many(1000, timeout=30)) == 1000
+    with connect(name="camera") as camera:
+        fill_quota(camera)
+        error = start_until_refused(threads, client, lambda: camera.put(IMAGE, timeout=100))
+        assert isinstance(error, MemoryError)
+        assert rx.recv(30).seq == 1000
+
+
+def test_waiting_requests_keep_out_no_client_and_no_large_reply(connect, daemon, client):
+    rx = connect().receiver("c", capacity=1)
+    with grpc.insecure_channel(daemon.address) as link:
+        stub = service.TensorServiceStub(link)
+        stream = stub.OpenSession(store.OpenSessionRequest())
+        session = next(stream).session
+        tx = stub.OpenSender(channel.OpenSenderRequest(session=session, channel="c")).endpoint
+        ask = message.RequestRequest(session=session, endpoint=tx, timeout=100)
+        ask.value.bundle = True
+        calls = [stub.Request.future(ask) for _ in range(2100)]
+        wait_until(lambda: client.stats()["waiters"] + sum(c.done() for c in calls) == 2100)
+        assert any(call.done() for call in calls)
+        rx.recv(30).reply(FRAME)
+        assert connect().stats()["values"] <= 2
+
+
+def test_replies_to_a_stopped_requester_are_kept(daemon, client):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        tx = tl.connect(sys.argv[1]).sender("c")
+        ask = lambda _: tx.request(np.ones(1), timeout=100).nbytes
+        say(*set(ThreadPoolExecutor(32).map(ask, range(32))))
+        """
+    rx = client.receiver("c", capacity=32)
+    answer = client.take(client.put(np.ones(3 * MIB, np.uint8)))
+    with Peer(code, daemon.tcp_address) as peer:
+        requests = [rx.recv(30) for _ in range(32)]
+        with stopped(peer.pid):
+            for request in requests:
+                request.reply(answer)
+            wait_for_stats(client, waiters=0)
+        assert peer.hear() == str(3 * MIB)

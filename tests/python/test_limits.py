@@ -245,10 +245,11 @@ def test_waiting_grpc_calls_are_limited_by_memory(cramped):
         assert all("for waiting calls" in refusal for refusal in refusals)
 
 
-def test_clients_are_limited_to_three_quarters_of_the_descriptors(socket_path, front):
-    def confine():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+def confine():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
+
+def test_clients_are_limited_to_three_quarters_of_the_descriptors(socket_path, front):
     with serving("--address", socket_path, preexec_fn=confine), tl.connect(socket_path) as client:
         caller = front(SimpleNamespace(address=f"unix://{socket_path}"))
         with tl.connect(socket_path):
@@ -259,10 +260,18 @@ def test_clients_are_limited_to_three_quarters_of_the_descriptors(socket_path, f
         assert caller.open_session() == ""
 
 
-def test_tcp_connections_are_limited_like_clients(socket_path):
-    def confine():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+def test_calls_by_copy_do_not_count_as_clients(socket_path):
+    with serving("--address", socket_path, preexec_fn=confine), tl.connect(socket_path) as client:
+        with grpc.insecure_channel(f"unix://{socket_path}") as link:
+            get = service.TensorServiceStub(link).Get
+            calls = [get.future(store.GetRequest(key="x", timeout=100)) for _ in range(300)]
+            wait_for_stats(client, waiters=300)
+            with tl.connect(socket_path) as newcomer:
+                newcomer.put(np.ones(1), "x")
+            assert not any(call.exception() for call in calls)
 
+
+def test_tcp_connections_are_limited_like_clients(socket_path):
     with serving("--address", socket_path, "--listen", "127.0.0.1:0", preexec_fn=confine) as daemon:
         port = int(re.search(r"127\.0\.0\.1:(\d+)", daemon.stdout.readline())[1])
         with contextlib.ExitStack() as stack:

@@ -89,6 +89,44 @@ def test_downloads_that_nobody_reads_are_bounded_and_hold_up_no_other(stub, daem
     assert len(unread) == 400
 
 
+def test_unread_downloads_leave_room_for_other_calls(daemon, client):
+    def works(call):
+        with contextlib.suppress(grpc.RpcError):
+            return call()
+
+    client.put(np.ones(8 * MIB, np.uint8), "x")
+    request = store.DownloadRequest(get={"key": "x"})
+    small_window = [("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(daemon.address, small_window) as link:
+        stub = service.TensorServiceStub(link)
+        unread = [stub.Download(request) for _ in range(2100)]
+        wait_until(lambda: works(lambda: sum(len(m.data) for m in stub.Download(request))))
+        assert len(client.stats()["clients"]) < len(unread) / 3
+        assert len(stub.List(store.ListRequest()).entries) == 1
+
+
+def test_a_take_is_undone_by_a_client_that_was_hung_up_on(crowd, client):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        client, pool = tl.connect(), ThreadPoolExecutor(2)
+        view = client.get("weights")  # It keeps the socket open.
+        take = pool.submit(client.take, "job", timeout=100)
+        pool.submit(client.get, "bulky", timeout=100)
+        say(isinstance(take.exception(), ConnectionError))
+        input()
+        """
+    client.put(np.ones(1), "weights")
+    with Peer(code) as peer:
+        wait_for_stats(client, waiters=2)
+        with stopped(peer.pid):
+            client.put(np.ones(100 * MIB, np.uint8), "job")  # In a segment that it has not opened.
+            client.put({f"{i:0>1000}": np.ones(0) for i in range(2000)}, "bulky")
+            for _ in range(7):
+                crowd().socket.sendall(framed(LARGE)[:-1])
+        assert peer.hear() == "True"
+        assert client.get("job", timeout=30).nbytes == 100 * MIB
+
+
 def test_grpc_replies_to_a_stopped_client_are_bounded(daemon, client):
     code = """
         import grpc
