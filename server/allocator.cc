@@ -109,17 +109,18 @@ void Allocator::Advance(CallId call) {
   };
   if (allocate()) return;
   bool recall_again = false;
+  const bool last = Now() >= request.deadline;
   for (const auto& [other, unused] : pools_) {
     // A quota is over all devices.
     if (other == device || !request.charge.has_value())
-      recall_again |= options_.recall(other);
+      recall_again |= Recall(other, last);
   }
   do {
     if (allocate()) return;
   } while (options_.evict(
       device, request.charge.has_value() ? nullptr : request.account.get()));
   request.committing = false;
-  if (Now() >= request.deadline) {
+  if (last) {
     return Finish(call, request.charge.has_value()
                             ? OutOfMemory(pool, part.total)
                             : request.account->Exceeded(request.total));
@@ -132,6 +133,16 @@ void Allocator::Advance(CallId call) {
   }
   loop_.Cancel(request.timer);
   request.timer = loop_.At(retry, [this, call] { Advance(call); });
+}
+
+bool Allocator::Recall(Device device, bool last) {
+  const Instant start = Now();
+  Instant& rest_until = recalls_rest_until_[device];
+  if (start < rest_until && !last) return true;
+  const bool again = options_.recall(device);
+  const Instant end = Now();
+  rest_until = end + 10 * (end - start);
+  return again;
 }
 
 void Allocator::Receive(CallId call, absl::StatusOr<Blocks> blocks) {

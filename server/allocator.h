@@ -87,6 +87,9 @@ class Allocator {
 
   absl::StatusOr<uint64_t> LimitFor(Device device) const;
   void Advance(CallId call);
+  // Returns whether to try again soon. A recall looks at every slot of every
+  // sender, so but for each request's `last` try they get a tenth of the time.
+  bool Recall(Device device, bool last);
   void Receive(CallId call, absl::StatusOr<Blocks> blocks);
   void Finish(CallId call, const absl::Status& status);
   void ScheduleRetry();
@@ -96,6 +99,7 @@ class Allocator {
   Options options_;
   std::map<Device, std::unique_ptr<Pool>> pools_;
   std::map<CallId, Request> requests_;  // Oldest first.
+  std::map<Device, Instant> recalls_rest_until_;
   bool retry_scheduled_ = false;
 };
 

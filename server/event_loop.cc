@@ -70,15 +70,17 @@ void EventLoop::RunPosted() {
 }
 
 int EventLoop::RunTimers() {
-  while (!timers_.empty()) {
-    const absl::Duration left = timers_.begin()->first.first - Now();
-    if (left > absl::ZeroDuration()) {
-      return static_cast<int>(absl::ToInt64Milliseconds(
-          absl::Ceil(std::min(left, absl::Hours(24)), absl::Milliseconds(1))));
-    }
+  if (timers_.empty()) return -1;
+  // Those that fall due meanwhile wait, or they could keep the sockets unread.
+  const Instant start = Now();
+  while (!timers_.empty() && timers_.begin()->first.first <= start) {
     timers_.extract(timers_.begin()).mapped()();
   }
-  return -1;
+  if (timers_.empty()) return -1;
+  const absl::Duration left = std::clamp(timers_.begin()->first.first - Now(),
+                                         absl::ZeroDuration(), absl::Hours(24));
+  return static_cast<int>(
+      absl::ToInt64Milliseconds(absl::Ceil(left, absl::Milliseconds(1))));
 }
 
 void EventLoop::Run() {

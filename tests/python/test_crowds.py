@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from daemon_probe import growing_less_than, serve_cramped
-from stubs import channel, message, service, store
+from daemon_probe import growing_less_than, is_served, serve_cramped
+from raw_client import RawClient
+from stubs import channel, message, service, store, uint8
 from support import MIB, Peer, stopped, wait_for_stats, wait_until
 
 import tensorlend as tl
@@ -154,3 +155,15 @@ def test_replies_to_a_stopped_requester_are_kept(daemon, client):
                 request.reply(answer)
             wait_for_stats(client, waiters=0)
         assert peer.hear() == str(3 * MIB)
+
+
+def test_a_crowd_that_waits_for_memory_beside_full_rings_holds_up_nobody(daemon, client):
+    senders = [client.sender("c", backlog=2000) for _ in range(4)]
+    for tx in senders:
+        for _ in range(2000):
+            tx.send(np.ones(1))
+    with RawClient(daemon, name="camera") as raw:
+        wait = {"tensors": [uint8(16 * MIB)], "timeout": 100}
+        raw.socket.sendall(b"".join(raw.frame(id=i + 1, allocate=wait) for i in range(2001)))
+        wait_for_stats(client, waiters=2000)
+        assert all(is_served(client) for _ in range(20))

@@ -81,7 +81,10 @@ TEST(BulkCopy, PrefaultTellsNewPagesFromMappedOnes) {
   const GuardedPages pages(kMiB);
   EXPECT_TRUE(Prefault(pages.begin() + 1, kMiB - 1));
   pages.Fill(0);
-  EXPECT_FALSE(Prefault(pages.begin() + 1, kMiB - 1));
+  // Any fault counts, and a sanitizer causes some of its own.
+  int tries = 0;
+  while (tries < 100 && Prefault(pages.begin() + 1, kMiB - 1)) ++tries;
+  EXPECT_LT(tries, 100);
 }
 
 TEST(HostCopy, ALargeCopyTouchesOnlyItsOwnBytes) {
