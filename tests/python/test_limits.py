@@ -261,14 +261,17 @@ def test_clients_are_limited_to_three_quarters_of_the_descriptors(socket_path, f
 
 
 def test_calls_by_copy_do_not_count_as_clients(socket_path):
-    with serving("--address", socket_path, preexec_fn=confine), tl.connect(socket_path) as client:
-        with grpc.insecure_channel(f"unix://{socket_path}") as link:
-            get = service.TensorServiceStub(link).Get
-            calls = [get.future(store.GetRequest(key="x", timeout=100)) for _ in range(300)]
-            wait_for_stats(client, waiters=300)
-            with tl.connect(socket_path) as newcomer:
-                newcomer.put(np.ones(1), "x")
-            assert not any(call.exception() for call in calls)
+    with (
+        serving("--address", socket_path, preexec_fn=confine),
+        tl.connect(socket_path) as client,
+        grpc.insecure_channel(f"unix://{socket_path}") as link,
+    ):
+        get = service.TensorServiceStub(link).Get
+        calls = [get.future(store.GetRequest(key="x", timeout=100)) for _ in range(300)]
+        wait_for_stats(client, waiters=300)
+        with tl.connect(socket_path) as newcomer:
+            newcomer.put(np.ones(1), "x")
+        assert not any(call.exception() for call in calls)
 
 
 def test_tcp_connections_are_limited_like_clients(socket_path):
