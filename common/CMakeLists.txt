@@ -24,7 +24,7 @@ target_link_libraries(tensorlend_common_ort PUBLIC tensorlend_common tensorlend:
   PRIVATE ${CMAKE_DL_LIBS} nlohmann_json::nlohmann_json)
 
 # Apart too, so that a local client does not load gRPC. It uses only headers of the rest.
-add_library(tensorlend_dial STATIC rpc/dial.cc)
+add_library(tensorlend_dial STATIC rpc/dial.cc rpc/room.cc)
 target_include_directories(tensorlend_dial PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}>")
-target_link_libraries(tensorlend_dial PUBLIC gRPC::grpc++ absl::statusor)
+target_link_libraries(tensorlend_dial PUBLIC gRPC::grpc++ absl::statusor absl::synchronization)

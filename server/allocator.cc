@@ -141,7 +141,8 @@ bool Allocator::Recall(Device device, bool last) {
   if (start < rest_until && !last) return true;
   const bool again = options_.recall(device);
   const Instant end = Now();
-  rest_until = end + 10 * (end - start);
+  // Capped, as the daemon may have been stopped meanwhile.
+  rest_until = end + std::min(10 * (end - start), absl::Seconds(1));
   return again;
 }
 

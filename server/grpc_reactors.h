@@ -2,6 +2,7 @@
 #ifndef TENSORLEND_SERVER_GRPC_REACTORS_H_
 #define TENSORLEND_SERVER_GRPC_REACTORS_H_
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -98,9 +99,10 @@ class Reactor : public Base {
     }
     return traffic().grpc_buffers.Full();
   }
-  // The same for a stream of responses of kGrpcCallBytes.
-  absl::Status Trickle() {
-    if (trickle_.Set(2 * kGrpcCallBytes)) return absl::OkStatus();
+  // The same for a stream whose responses after the first have kGrpcCallBytes.
+  absl::Status Trickle(uint64_t first_bytes) {
+    if (trickle_.Set(2 * std::max(first_bytes, kGrpcCallBytes)))
+      return absl::OkStatus();
     return traffic().grpc_trickles.Full();
   }
   void NoteProgress() {

@@ -1,19 +1,13 @@
 #include "server/grpc_server.h"
 
-#include <algorithm>
-#include <array>
 #include <chrono>
 #include <utility>
-#include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/log/log.h"
 #include "absl/strings/str_format.h"
-#include "absl/synchronization/notification.h"
 #include "common/rpc/keepalive.h"
+#include "common/rpc/room.h"
 #include "common/status.h"
-#include "common/thread.h"
-#include "grpc/support/cpu.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
@@ -74,27 +68,6 @@ class Side {
   std::unique_ptr<grpc::Server> server_;
 };
 
-// gRPC aborts if it cannot have the descriptors and threads that it starts
-// with: a pool of 4 to 16 threads, and a few more.
-absl::Status CheckRoomToStart(const UniqueFd& any) {
-  std::array<UniqueFd, 16> spares;
-  for (UniqueFd& spare : spares) {
-    TL_ASSIGN_OR_RETURN(spare, any.Duplicate());
-  }
-  std::vector<std::jthread> threads(std::clamp(gpr_cpu_num_cores(), 4U, 16U) +
-                                    5);
-  absl::Notification counted;
-  const absl::Cleanup release = [&] {
-    counted.Notify();
-    threads.clear();
-  };
-  for (std::jthread& thread : threads) {
-    TL_ASSIGN_OR_RETURN(thread,
-                        StartThread([&] { counted.WaitForNotification(); }));
-  }
-  return absl::OkStatus();
-}
-
 class Server final : public GrpcServer {
  public:
   Server(EventLoop& loop, Handlers& handlers)
@@ -115,6 +88,7 @@ class Server final : public GrpcServer {
   }
 
   absl::StatusOr<HostPort> ListenOnTcp(const TcpAccess& access) override {
+    TL_RETURN_IF_ERROR(CheckRoomForGrpc());
     auto side = std::make_unique<Side>(loop_, handlers_, /*remote=*/true);
     grpc::ServerBuilder& builder = side->builder();
     HostPort address = access.address();
@@ -152,7 +126,7 @@ class Server final : public GrpcServer {
     TL_RETURN_IF_ERROR(CheckRoomForClient(socket));
     // gRPC's threads wake every second or so, so they wait for a first client.
     if (local_ == nullptr) {
-      TL_RETURN_IF_ERROR(CheckRoomToStart(socket));
+      TL_RETURN_IF_ERROR(CheckRoomForGrpc());
       auto side = std::make_unique<Side>(loop_, handlers_, /*remote=*/false);
       side->builder().experimental().AddPassiveListener(
           grpc::InsecureServerCredentials(), inlet_);

@@ -61,7 +61,7 @@ class UploadReactor final
   void Stage() {
     v1::PutRequest& put = *request_.mutable_put();
     // While it waits for memory, gRPC keeps what the client sends ahead.
-    Allowance& waiting = traffic().grpc_waiting_values;
+    Allowance& waiting = traffic().grpc_sent_ahead;
     const absl::Status room =
         put.timeout() > 0 ? waiting.CheckRoom() : absl::OkStatus();
     if (!room.ok()) put.set_timeout(0);
@@ -155,8 +155,7 @@ class SendingReactor : public Reactor<Base> {
         std::min(this->call().payload().remaining(), piece_bytes_);
     if (this->Buffer(description_bytes + piece).ok()) return absl::OkStatus();
     piece_bytes_ = kGrpcCallBytes;
-    TL_RETURN_IF_ERROR(this->Buffer(description_bytes));
-    return this->Trickle();
+    return this->Trickle(description_bytes);
   }
 
   uint64_t piece_bytes_ = kMiB;
@@ -184,7 +183,7 @@ class TakeReactor final
           v1::TakeResponse> {
  public:
   explicit TakeReactor(ReactorContext context) : SendingReactor(context) {
-    StartReading(arrival_, traffic().grpc_waits);
+    StartReading(arrival_, traffic().grpc_takes);
   }
 
   void OnReadDone(bool ok) override {

@@ -210,8 +210,8 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
     return std::make_unique<Server>(loop, handlers, address);
   } catch (const std::exception&) {
     return absl::UnavailableError(absl::StrFormat(
-        "Cannot serve metrics on %s. The port may be in use or privileged, or "
-        "the address not this machine's.",
+        "Cannot serve metrics on %s. The port may be in use or privileged, "
+        "the address not this machine's, or the limit on threads reached.",
         address.ToString()));
   }
 }

@@ -101,11 +101,13 @@ struct Traffic {
   Allowance grpc_sessions;
   Allowance grpc_receives;
   Allowance grpc_uploads;
+  Allowance grpc_takes;
   Allowance grpc_waits;  // Other calls with a timeout.
   Allowance grpc_calls;  // The rest.
   // The values in requests: of calls that wait, and of the others.
   Allowance grpc_waiting_values;
   Allowance grpc_values;
+  Allowance grpc_sent_ahead;  // By uploads that wait for memory.
   Allowance unconfirmed_takes;
   Buffers local_buffers;
   Buffers grpc_buffers;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <climits>
+#include <type_traits>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -56,14 +57,17 @@ std::string RefIn(const v1::RequestResponse& in) { return in.value().ref(); }
 template <typename Response>
 absl::Status AwaitRef(RemoteConnection& connection, RemoteStream& stream,
                       Response& response) {
-  constexpr absl::Duration kGrace = absl::Milliseconds(250);
+  // An upload's last bytes may still be queued behind a slow link.
+  constexpr bool kUpload = std::is_same_v<Response, v1::UploadResponse>;
+  const absl::Duration grace =
+      absl::Milliseconds(kUpload ? 5000 : 250) + 2 * connection.latency();
   absl::Status status = stream.Expect(response);
   if (status.ok()) status = stream.Finish();
   if (status.ok()) return status;
   Discard(connection, RefIn(std::exchange(response, {})));
   if (stream.call().ended()) return status;
   stream.call().Abandon(
-      kGrace, [weak = connection.weak_from_this()](const std::string& bytes) {
+      grace, [weak = connection.weak_from_this()](const std::string& bytes) {
         Response late;
         const auto open = weak.lock();
         if (open && late.ParseFromString(bytes)) Discard(*open, RefIn(late));

@@ -12,6 +12,7 @@
 #include "client/remote/rpc.h"
 #include "client/suspender.h"
 #include "common/rpc/dial.h"
+#include "common/rpc/room.h"
 #include "common/status.h"
 #include "grpc/grpc.h"
 #include "grpcpp/alarm.h"
@@ -278,6 +279,12 @@ void SkipTlsCleanup() {
 [[gnu::visibility("default")]] void TensorlendDial(
     const DialPlan& plan,
     absl::StatusOr<std::unique_ptr<RpcChannel>>& channel) {
+  if (grpc_is_initialized() == 0) {
+    if (const absl::Status room = CheckRoomForGrpc(); !room.ok()) {
+      channel = room;
+      return;
+    }
+  }
   static std::once_flag secured;
   if (plan.tls) std::call_once(secured, SkipTlsCleanup);
   // For good: gRPC shuts down on a thread of its own, which would race with the

@@ -99,11 +99,13 @@ absl::StatusOr<std::shared_ptr<RemoteConnection>> RemoteConnection::Open(
   TL_ASSIGN_OR_RETURN(self->channel_, std::move(channel));
   self->address_ = plan.address;
   self->check_ = std::move(patience);
+  const Instant start = Now();
   TL_ASSIGN_OR_RETURN(self->session_stream_,
                       self->Start("OpenSession", v1::OpenSessionRequest()));
   v1::OpenSessionResponse opened;
   TL_RETURN_IF_ERROR(self->session_stream_->Expect(opened));
   self->session_ = opened.session();
+  self->latency_ = Now() - start;
   self->check_ = std::move(check);
   return self;
 }

@@ -59,6 +59,8 @@ class RemoteConnection : public std::enable_shared_from_this<RemoteConnection> {
       std::function<absl::Status()> patience);
 
   uint64_t session() const { return session_; }
+  // How long it took to open, which is at least a round trip.
+  absl::Duration latency() const { return latency_; }
   bool alive() { return !session_stream_->call().ended(); }
 
   RemoteStream Start(std::string_view method);
@@ -85,6 +87,7 @@ class RemoteConnection : public std::enable_shared_from_this<RemoteConnection> {
   std::unique_ptr<RpcChannel> channel_;
   std::optional<RemoteStream> session_stream_;
   uint64_t session_ = 0;
+  absl::Duration latency_;
 };
 
 // Returns a check that fails once `time` has passed.

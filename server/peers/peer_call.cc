@@ -9,9 +9,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
 #include "common/rpc/dial.h"
+#include "common/rpc/room.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "google/protobuf/io/coded_stream.h"
+#include "grpc/grpc.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "tensorlend/v1/store.pb.h"
@@ -324,6 +326,8 @@ class Links final : public PeerLinks {
       });
     }
     TL_ASSIGN_OR_RETURN(DialPlan plan, planner_(peer));
+    // gRPC stops when its last channel and server have gone.
+    if (grpc_is_initialized() == 0) TL_RETURN_IF_ERROR(CheckRoomForGrpc());
     std::shared_ptr<grpc::Channel> channel = Dial(plan, kWindowBytes);
     return shared_.links[peer.ToString()] = std::make_shared<Link>(
                Link{std::move(plan), std::move(channel)});

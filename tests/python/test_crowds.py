@@ -109,6 +109,8 @@ def test_uploads_that_wait_for_memory_are_bounded(threads, connect, daemon, clie
         error = start_until_refused(threads, client, lambda: camera.put(FRAME, timeout=100))
         assert "It cannot wait" in str(error)
         assert connect().put(FRAME, timeout=100)
+        connect().sender("c").send(IMAGE)
+        assert client.receiver("c").recv(30).nbytes == IMAGE.nbytes
 
 
 def test_waiting_puts_leave_room_for_acknowledgements(threads, connect, client):
@@ -121,6 +123,15 @@ def test_waiting_puts_leave_room_for_acknowledgements(threads, connect, client):
         error = start_until_refused(threads, client, lambda: camera.put(IMAGE, timeout=100))
         assert isinstance(error, MemoryError)
         assert rx.recv(30).seq == 1000
+
+
+def test_waiting_gets_keep_out_no_take(connect, daemon, client):
+    with grpc.insecure_channel(daemon.address) as link:
+        get = service.TensorServiceStub(link).Get
+        calls = [get.future(store.GetRequest(key="x", timeout=100)) for _ in range(2100)]
+        wait_until(lambda: client.stats()["waiters"] + sum(c.done() for c in calls) == 2100)
+        assert any(call.done() for call in calls)
+        assert connect().take(client.put(IMAGE)).nbytes == IMAGE.nbytes
 
 
 def test_waiting_requests_keep_out_no_client_and_no_large_reply(connect, daemon, client):
@@ -155,6 +166,26 @@ def test_replies_to_a_stopped_requester_are_kept(daemon, client):
                 request.reply(answer)
             wait_for_stats(client, waiters=0)
         assert peer.hear() == str(3 * MIB)
+
+
+def test_unread_replies_cost_no_other_requester_its_reply(threads, connect, daemon, client):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        tx = tl.connect(sys.argv[1]).sender("unread")
+        list(ThreadPoolExecutor(64).map(lambda _: tx.request(np.ones(1)), range(64)))
+        """
+    unread, rx = client.receiver("unread", capacity=64), client.receiver("c")
+    tx, meta = connect().sender("c"), {"text": "x" * 50_000}
+    sizes = [3 * MIB] * 16 + [300_000] * 16 + [20_000] * 32
+    with Peer(code, daemon.tcp_address) as peer:
+        requests = [unread.recv(30) for _ in sizes]
+        with stopped(peer.pid):
+            for request, size in zip(requests, sizes, strict=True):
+                request.reply(np.ones(size, np.uint8))
+            wait_for_stats(client, waiters=0)
+            reply = threads.submit(tx.request, np.ones(1), timeout=100)
+            rx.recv(30).reply(np.ones(1), meta=meta)
+            assert reply.result().meta == meta
 
 
 def test_a_crowd_that_waits_for_memory_beside_full_rings_holds_up_nobody(daemon, client):

@@ -12,6 +12,7 @@ import test_aio
 import test_channel_contents
 import test_channel_requests
 import test_channels
+from proxy import Proxy
 from support import (
     MIB,
     Peer,
@@ -217,6 +218,26 @@ def test_cancelling_at_any_moment_loses_no_message_and_no_value(daemon, client, 
     asyncio.run(main())
     assert len(cancelled) >= 2 * count
     wait_for_stats(client, values=0, waiters=0)
+
+
+def test_a_call_that_is_cancelled_on_a_slow_link_leaves_no_value(daemon, client):
+    async def main(link):
+        def delay_answers(seconds):
+            link.allow(0)
+            asyncio.get_running_loop().call_later(seconds, link.allow)
+
+        delay_answers(1.5)
+        async with tl.aio.connect(link.address, timeout=30) as c:
+            link.allow(0)
+            put = asyncio.ensure_future(c.put(np.ones(1)))
+            await asyncio.to_thread(wait_for_stats, client, values=1)
+            assert put.cancel()
+            delay_answers(0.5)
+            await asyncio.to_thread(wait_for_stats, client, values=0)
+
+    with Proxy() as link:
+        link.target = daemon.tcp_address
+        asyncio.run(main(link))
 
 
 def test_undelivered_messages_count_against_a_quota(daemon, client):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import resource
+import subprocess
 
 import grpc
 import models
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from daemon_probe import is_served, process_status
 from stubs import service, store
-from support import MIB, serving, wait_for_stats
+from support import MIB, Peer, serving, wait_for_stats
 
 import tensorlend as tl
 
@@ -30,16 +31,28 @@ def room_for(threads, pid):
 
 
 @pytest.fixture
-def daemon(socket_path):
+def large_stacks():
+    """Options for a process that `room_for` is to limit."""
+
     def enlarge_stacks():
         resource.setrlimit(resource.RLIMIT_STACK, (STACK, STACK))
 
     if 0 <= resource.getrlimit(resource.RLIMIT_STACK)[1] < STACK:
         pytest.skip("the hard limit on stacks is too low")
-    flags = ("--address", socket_path, "--memory-limit", "64MiB")
     one_arena = os.environ | {"MALLOC_ARENA_MAX": "1"}  # Or each thread would reserve one.
-    with serving(*flags, preexec_fn=enlarge_stacks, env=one_arena) as process:
+    return {"preexec_fn": enlarge_stacks, "env": one_arena}
+
+
+@pytest.fixture
+def daemon(socket_path, large_stacks):
+    with serving("--address", socket_path, "--memory-limit", "64MiB", **large_stacks) as process:
         yield process
+
+
+@pytest.fixture
+def owner():
+    with tl.serve("64MiB", listen=0, advertise="127.0.0.1") as owner:
+        yield owner
 
 
 @pytest.fixture
@@ -92,6 +105,46 @@ def test_grpc_clients_are_refused_until_there_are_enough(daemon, client, socket_
     errors = refusals(daemon, client, count, grpc.RpcError)
     assert errors
     assert all("UNAVAILABLE" in error for error in errors), errors
+
+
+def test_pulls_are_refused_until_there_are_enough(owner, socket_path, large_stacks):
+    flags = ("--address", socket_path, "--memory-limit", "64MiB", "--peer", owner.tcp_address)
+    with (
+        serving(*flags, **large_stacks) as daemon,
+        tl.connect(socket_path) as client,
+        tl.connect(owner.address) as far,
+    ):
+        ref = far.put(np.arange(10))
+        errors = refusals(daemon, client, lambda: client.get(ref), MemoryError)
+        assert "Cannot start a thread" in errors[0]
+        assert client.get(ref).numpy().sum() == 45
+        daemon.terminate()
+        assert daemon.wait(30) == 0
+
+
+def test_a_client_cannot_connect_over_tcp_until_there_are_enough(owner, large_stacks):
+    code = """
+        say("ready")
+        while input():
+            try: say(tl.connect(sys.argv[1]).stats()["values"])
+            except MemoryError as error: say(error)
+        """
+    with Peer(code, owner.tcp_address, **large_stacks) as peer:
+        assert peer.hear() == "ready"
+        with room_for(0, peer.pid):
+            assert "Cannot start a thread" in peer.ask("connect")
+        assert peer.ask("connect") == "0"
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--metrics"])
+def test_a_daemon_with_too_few_to_listen_says_so(flag, socket_path, large_stacks):
+    limit = ["prlimit", f"--as={STACK * 3 // 4}"]
+    serve = ["tensorlend", "serve", "--address", socket_path, "--memory-limit", "64MiB"]
+    result = subprocess.run(
+        [*limit, *serve, flag, "127.0.0.1:0"], capture_output=True, timeout=30, **large_stacks
+    )
+    assert result.returncode == 1
+    assert b"thread" in result.stderr
 
 
 def test_the_daemon_still_stops_cleanly(daemon, socket_path):
