@@ -104,7 +104,8 @@ def test_blocked_sends_count_what_describes_them(threads, connect, daemon, clien
 
 
 def test_uploads_that_wait_for_memory_are_bounded(threads, connect, daemon, client):
-    with growing_less_than(100, daemon), connect(name="camera") as camera:
+    # 64 MiB of uploads, the quota, a frame and gRPC itself take 80 to 100.
+    with growing_less_than(130, daemon), connect(name="camera") as camera:
         fill_quota(camera)
         error = start_until_refused(threads, client, lambda: camera.put(FRAME, timeout=100))
         assert "It cannot wait" in str(error)
