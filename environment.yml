@@ -5,7 +5,7 @@ channels:
 dependencies:
   - gxx_linux-64=12
   - sysroot_linux-64=2.28
-  - cmake>=3.25
+  - cmake>=4
   - ninja
   - ccache
   - clang-tools=22

@@ -28,16 +28,5 @@ foreach(target IN LISTS instrumented)
   target_link_options(${target} PRIVATE -fsanitize=address,undefined)
 endforeach()
 
-# Compiling each target as one file takes a quarter of the time. A file goes in the list below if it
-# has a private name that another file of its target has too, which shows as a "redefinition".
-set_target_properties(${instrumented} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(
-  client/files/safetensors.cc
-  common/cuda/pinned_backend.cc
-  common/device.cc
-  server/grpc_server.cc
-  server/peers/peer_access.cc
-  server/peers/peers.cc
-  tests/cpp/files_test.cc
-  tests/unit/cli_views_test.cc
-  TARGET_DIRECTORY ${instrumented} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Each target as one file, since this build is seldom made bit by bit.
+set_target_properties(${instrumented} PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -10,13 +10,13 @@
 namespace tensorlend {
 namespace {
 
-struct Row {
+struct DeviceRow {
   DeviceType type;
   std::string_view name;
   bool numbered;
 };
 
-constexpr auto kRows = std::to_array<Row>({
+constexpr auto kDevices = std::to_array<DeviceRow>({
     {DeviceType::kCpu, "cpu", false},
     {DeviceType::kCuda, "cuda", true},
     {DeviceType::kCudaHost, "cuda_host", false},
@@ -29,7 +29,7 @@ constexpr int kMaxIndex = 32767;
 }  // namespace
 
 std::string DeviceName(Device device) {
-  for (const Row& row : kRows) {
+  for (const DeviceRow& row : kDevices) {
     if (row.type != device.type) continue;
     return row.numbered ? absl::StrCat(row.name, ":", device.index)
                         : std::string(row.name);
@@ -47,7 +47,7 @@ absl::StatusOr<Device> ParseDevice(std::string_view name) {
   const bool index_ok = colon == std::string_view::npos ||
                         (absl::SimpleAtoi(name.substr(colon + 1), &index) &&
                          index >= 0 && index <= kMaxIndex);
-  for (const Row& row : kRows) {
+  for (const DeviceRow& row : kDevices) {
     if (index_ok && row.name == name.substr(0, colon) &&
         (row.numbered || index == 0)) {
       return Device{row.type, index};
@@ -61,7 +61,7 @@ absl::StatusOr<Device> ParseDevice(std::string_view name) {
 absl::StatusOr<Device> DeviceFromDLPack(DLDevice device) {
   const int32_t type =
       device.device_type == kDLCUDAManaged ? kDLCUDA : device.device_type;
-  for (const Row& row : kRows) {
+  for (const DeviceRow& row : kDevices) {
     if (static_cast<int32_t>(row.type) != type) continue;
     if (!row.numbered) return Device{row.type, 0};
     if (device.device_id >= 0 && device.device_id <= kMaxIndex) {

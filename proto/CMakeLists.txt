@@ -15,5 +15,7 @@ protobuf_generate(TARGET tensorlend_grpc LANGUAGE grpc
   PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
 target_link_libraries(tensorlend_grpc PUBLIC tensorlend_proto gRPC::grpc++)
 
+# Generated files share their private names.
+set_target_properties(tensorlend_proto tensorlend_grpc PROPERTIES UNITY_BUILD OFF)
 target_compile_options(tensorlend_proto PRIVATE -w)
 target_compile_options(tensorlend_grpc PRIVATE -w)

@@ -181,16 +181,16 @@ class Collector final : public prometheus::Collectable {
   std::atomic<bool> stopping_ = false;
 };
 
-class Server final : public MetricsServer {
+class PrometheusServer final : public MetricsServer {
  public:
-  Server(EventLoop& loop, Handlers& handlers, const HostPort& address)
+  PrometheusServer(EventLoop& loop, Handlers& handlers, const HostPort& address)
       : host_(address.host),
         collector_(std::make_shared<Collector>(loop, handlers)),
         exposer_({"listening_ports", address.ToString(), "num_threads", "4",
                   "request_timeout_ms", "5000"}) {
     exposer_.RegisterCollectable(collector_);
   }
-  ~Server() override { collector_->Stop(); }
+  ~PrometheusServer() override { collector_->Stop(); }
 
   HostPort address() const override {
     return {host_, static_cast<uint16_t>(exposer_.GetListeningPorts().at(0))};
@@ -207,7 +207,7 @@ class Server final : public MetricsServer {
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
     EventLoop& loop, Handlers& handlers, const HostPort& address) {
   try {
-    return std::make_unique<Server>(loop, handlers, address);
+    return std::make_unique<PrometheusServer>(loop, handlers, address);
   } catch (const std::exception&) {
     return absl::UnavailableError(absl::StrFormat(
         "Cannot serve metrics on %s. The port may be in use or privileged, "

@@ -96,9 +96,9 @@ class TokenGate {
   std::vector<Sha256> digests_;
 };
 
-class Credentials final : public grpc::ServerCredentials {
+class OwnedCredentials final : public grpc::ServerCredentials {
  public:
-  explicit Credentials(grpc_server_credentials* owned)
+  explicit OwnedCredentials(grpc_server_credentials* owned)
       : ServerCredentials(owned) {}
 };
 
@@ -192,7 +192,7 @@ std::shared_ptr<grpc::ServerCredentials> TcpAccess::MakeCredentials() const {
     grpc_server_credentials_set_auth_metadata_processor(
         credentials, TokenGate::Processor(tokens_));
   }
-  return std::make_shared<Credentials>(credentials);
+  return std::make_shared<OwnedCredentials>(credentials);
 }
 
 }  // namespace tensorlend::internal

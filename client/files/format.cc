@@ -8,14 +8,13 @@
 #include "absl/strings/strip.h"
 #include "client/files/little_endian.h"
 #include "client/files/npy.h"
+#include "client/files/safetensors.h"
 #include "common/files/errors.h"
 #include "common/status.h"
 #include "common/text.h"
 
 namespace tensorlend::internal {
 namespace {
-
-constexpr size_t kLengthBytes = 8;
 
 bool IsZip(std::string_view start) {
   return start.starts_with("PK\3\4") || start.starts_with("PK\5\6");

@@ -20,15 +20,14 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr size_t kLengthBytes = 8;
 constexpr std::string_view kMetaKey = "__metadata__";
 
-struct Code {
+struct DTypeName {
   std::string_view name;
   DType dtype;
 };
 
-constexpr auto kCodes = std::to_array<Code>({
+constexpr auto kDTypeNames = std::to_array<DTypeName>({
     {"BOOL", DType::kBool},
     {"U8", DType::kUInt8},
     {"U16", DType::kUInt16},
@@ -105,8 +104,9 @@ absl::StatusOr<Entry> MakeEntry(const Described& tensor, const SharedFile& file,
       tensor.offsets->size() != 2) {
     return Invalid("It needs a dtype, a shape and two data_offsets.");
   }
-  const auto* code = std::ranges::find(kCodes, *tensor.dtype, &Code::name);
-  if (code == kCodes.end()) {
+  const auto* code =
+      std::ranges::find(kDTypeNames, *tensor.dtype, &DTypeName::name);
+  if (code == kDTypeNames.end()) {
     return Invalid("Its dtype %s is not supported.", Quote(*tensor.dtype));
   }
   TL_ASSIGN_OR_RETURN(const Spec spec, MakeSpec(code->dtype, *tensor.shape));
@@ -183,7 +183,7 @@ absl::StatusOr<std::string> Describe(const Bundle::Member& member,
   return absl::StrFormat(
       R"(%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
       Json(name).dump(),
-      std::ranges::find(kCodes, tensor.dtype(), &Code::dtype)->name,
+      std::ranges::find(kDTypeNames, tensor.dtype(), &DTypeName::dtype)->name,
       absl::StrJoin(tensor.shape(), ","), offset, offset + tensor.nbytes());
 }
 
@@ -224,7 +224,8 @@ absl::StatusOr<Catalog> ReadSafetensors(const SharedFile& file) {
 }
 
 bool SafetensorsHolds(DType dtype) {
-  return std::ranges::find(kCodes, dtype, &Code::dtype) != kCodes.end();
+  return std::ranges::find(kDTypeNames, dtype, &DTypeName::dtype) !=
+         kDTypeNames.end();
 }
 
 absl::Status WriteSafetensors(const Bundle& bundle, OutputFile& file,

@@ -9,6 +9,9 @@
 
 namespace tensorlend::internal {
 
+// The size of the length that a file starts with.
+inline constexpr size_t kLengthBytes = 8;
+
 // The entries are in the header's order.
 absl::StatusOr<Catalog> ReadSafetensors(const SharedFile& file);
 

@@ -118,8 +118,8 @@ nb::object OpenReceiver(Client& client, nb::handle channel, nb::handle group,
       });
 }
 
-nb::object Empty(Sender& self, nb::handle shape, nb::handle dtype,
-                 nb::handle timeout) {
+nb::object EmptyToSend(Sender& self, nb::handle shape, nb::handle dtype,
+                       nb::handle timeout) {
   return Perform(
       [&self, dims = ShapeFromPython(shape), type = DTypeFromPython(dtype),
        time = Seconds("timeout", timeout)] {
@@ -236,7 +236,7 @@ void BindChannels(nb::module_& module) {
       nb::arg(), any, any);
   module.def("wait", &WaitForAny, nb::arg(), any);
   nb::class_<Sender>(module, "Sender")
-      .def("empty", &Empty, any, any, any)
+      .def("empty", &EmptyToSend, any, any, any)
       .def("send", &Send, any, any, any, any)
       .def("request", &Request, any, any, any, any)
       .def("finish",

@@ -50,7 +50,7 @@ class PinnedMapping final : public Mapping {
   Gpu* pinned_by_ = nullptr;
 };
 
-class Backend final : public WholeShmBackend {
+class PinnedBackend final : public WholeShmBackend {
  public:
   std::string kind() const override { return "pinned memfd"; }
 
@@ -66,7 +66,7 @@ class Backend final : public WholeShmBackend {
 }  // namespace
 
 std::unique_ptr<MemoryBackend> MakePinnedBackend() {
-  return std::make_unique<Backend>();
+  return std::make_unique<PinnedBackend>();
 }
 
 }  // namespace tensorlend::internal

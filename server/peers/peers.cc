@@ -15,7 +15,7 @@ std::string WithoutOwner(const Ref& ref) {
   return FormatRef({ref.incarnation, ref.serial});
 }
 
-std::string Context(std::string_view verb, const Ref& ref) {
+std::string CannotText(std::string_view verb, const Ref& ref) {
   return absl::StrFormat("Cannot %s %s from the daemon at %s", verb,
                          WithoutOwner(ref), ref.owner->ToString());
 }
@@ -117,7 +117,7 @@ absl::StatusOr<std::shared_ptr<Pull>> Peers::StartPull(const Ref& ref,
   auto pull = std::make_shared<Pull>(
       loop_, allocator_, *links_,
       Pull::Plan{*ref.owner, request.SerializeAsString(), text, serial,
-                 Context(take ? "take" : "pull", ref), take, on_end});
+                 CannotText(take ? "take" : "pull", ref), take, on_end});
   if (!take) pulls_[text] = {serial, pull};
   return pull;
 }
@@ -155,7 +155,7 @@ CallId Peers::Delete(const Ref& ref, Done<v1::DeleteResponse> done) {
     Forget(FormatRef(ref));  // Again: a pull may have overtaken the delete.
     status.ok() ? peer->Finish() : peer->Cancel();
     if (!status.ok())
-      return (*done)(WithContext(status, Context("delete", ref)));
+      return (*done)(WithContext(status, CannotText("delete", ref)));
     (*done)(v1::DeleteResponse());
   };
   waiting_[call] = end;

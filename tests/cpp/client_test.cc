@@ -15,6 +15,7 @@
 #include "absl/time/clock.h"
 #include "tensorlend/ort.h"
 #include "tests/cpp/daemon_process.h"
+#include "tests/cpp/read.h"
 #include "tests/unit/matchers.h"
 
 namespace tensorlend {
@@ -31,11 +32,6 @@ Tensor Ints(std::vector<int32_t> values) {
   return Tensor::Borrow(owner->data(), DType::kInt32,
                         {static_cast<int64_t>(owner->size())}, owner)
       .value();
-}
-
-std::vector<int32_t> Read(const Tensor& tensor) {
-  const auto* data = static_cast<const int32_t*>(tensor.data());
-  return {data, data + (tensor.nbytes() / sizeof(int32_t))};
 }
 
 bool Eventually(const std::function<bool()>& condition) {

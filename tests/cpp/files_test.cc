@@ -9,6 +9,7 @@
 
 #include "absl/log/check.h"
 #include "tests/cpp/daemon_process.h"
+#include "tests/cpp/read.h"
 #include "tests/unit/matchers.h"
 
 namespace tensorlend {
@@ -39,11 +40,6 @@ class FilesTest : public ::testing::Test {
       Tensor::Borrow(kValues.data(), DType::kInt32, {2, 3}).value();
   std::filesystem::path folder_;
 };
-
-std::vector<int32_t> Read(const Tensor& tensor) {
-  const auto* data = static_cast<const int32_t*>(tensor.data());
-  return {data, data + (tensor.nbytes() / sizeof(int32_t))};
-}
 
 TEST_F(FilesTest, TensorComesBackWithNoCopy) {
   ASSERT_THAT(Save(tensor_, folder_ / "a.npy"), IsOk());

@@ -12,7 +12,7 @@ namespace fake_cuda {
 namespace {
 
 constexpr size_t kMaxParameterBytes = 4096;
-constexpr uint64_t kGarbage = 0xa5a5a5a5a5a5a5a5;
+constexpr uint64_t kGarbageWord = 0xa5a5a5a5a5a5a5a5;
 
 // An instruction's operands have a letter each:
 //   p, w, d  a predicate, 32-bit or 64-bit register
@@ -212,7 +212,7 @@ class Parser {
     const char kind = type == ".pred" ? 'p' : type == ".b32" ? 'w' : 'd';
     do {
       if (!Define(Next(), kind,
-                  NewSlot(kind == 'd' ? kGarbage : kGarbage >> 32)))
+                  NewSlot(kind == 'd' ? kGarbageWord : kGarbageWord >> 32)))
         return false;
     } while (Take(","));
     return Take(";");

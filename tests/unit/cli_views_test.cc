@@ -7,8 +7,8 @@
 namespace tensorlend::cli {
 namespace {
 
-using testing::HasSubstr;
-using testing::Not;
+using ::testing::HasSubstr;
+using ::testing::Not;
 
 Stats WithFrames(uint64_t sent, uint64_t dropped) {
   return {
