@@ -9,11 +9,13 @@
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "client/remote/rpc.h"
 #include "client/suspender.h"
 #include "common/rpc/dial.h"
 #include "common/rpc/room.h"
 #include "common/status.h"
+#include "grpc/event_engine/event_engine.h"
 #include "grpc/grpc.h"
 #include "grpcpp/alarm.h"
 #include "grpcpp/generic/generic_stub.h"
@@ -274,23 +276,32 @@ void SkipTlsCleanup() {
   setenv("grpc.openssl_cleanup_timeout", "0", /*replace=*/0);
 }
 
+// For good. gRPC shuts down on a thread of its own, which would race with the
+// process's exit. And its engine would stop its threads with the last channel,
+// and be stuck if there were no room for them when the next one opened.
+absl::Status StartGrpc() {
+  using grpc_event_engine::experimental::EventEngine;
+  static std::mutex mutex;
+  static absl::NoDestructor<std::shared_ptr<EventEngine>> engine;
+  const std::scoped_lock lock(mutex);
+  if (*engine != nullptr) return absl::OkStatus();
+  TL_RETURN_IF_ERROR(CheckRoomForGrpc());
+  grpc_init();
+  *engine = grpc_event_engine::experimental::GetDefaultEventEngine();
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 [[gnu::visibility("default")]] void TensorlendDial(
     const DialPlan& plan,
     absl::StatusOr<std::unique_ptr<RpcChannel>>& channel) {
-  if (grpc_is_initialized() == 0) {
-    if (const absl::Status room = CheckRoomForGrpc(); !room.ok()) {
-      channel = room;
-      return;
-    }
-  }
   static std::once_flag secured;
   if (plan.tls) std::call_once(secured, SkipTlsCleanup);
-  // For good: gRPC shuts down on a thread of its own, which would race with the
-  // process's exit.
-  static std::once_flag started;
-  std::call_once(started, grpc_init);
+  if (const absl::Status started = StartGrpc(); !started.ok()) {
+    channel = started;
+    return;
+  }
   channel = std::make_unique<Channel>(plan);
 }
 

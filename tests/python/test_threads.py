@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import subprocess
+from pathlib import Path
 
 import grpc
 import models
@@ -18,6 +19,7 @@ import tensorlend as tl
 
 # A limit on processes does not bind root, so these tests leave no room for stacks instead.
 STACK = 2048 * MIB
+ONE_GRPC = min(max(os.sysconf("SC_NPROCESSORS_CONF"), 4), 16) + 8  # Threads, with a few to spare.
 
 
 @contextlib.contextmanager
@@ -28,6 +30,13 @@ def room_for(threads, pid):
     yield
     with contextlib.suppress(ProcessLookupError):
         resource.prlimit(pid, resource.RLIMIT_AS, limits)
+
+
+def grpc_threads(pid):
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if "event_engine" in (task / "comm").read_text():
+                yield task.name
 
 
 @pytest.fixture
@@ -134,6 +143,42 @@ def test_a_client_cannot_connect_over_tcp_until_there_are_enough(owner, large_st
         with room_for(0, peer.pid):
             assert "Cannot start a thread" in peer.ask("connect")
         assert peer.ask("connect") == "0"
+
+
+def test_connecting_again_over_tcp_needs_no_new_threads(owner, large_stacks):
+    code = """
+        def count():
+            with tl.connect(sys.argv[1]) as client:
+                return client.stats()["values"]
+        say("ready")
+        while input():
+            say(count())
+        """
+    with Peer(code, owner.tcp_address, **large_stacks) as peer:
+        assert peer.hear() == "ready"
+        with room_for(ONE_GRPC, peer.pid):
+            assert peer.ask("connect") == "0"
+            first = set(grpc_threads(peer.pid))
+            assert all(peer.ask("connect") == "0" for _ in range(50))
+            assert first & set(grpc_threads(peer.pid))
+
+
+def test_threads_that_connect_at_once_share_one_start_of_grpc(owner, large_stacks):
+    code = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        pool, barrier = ThreadPoolExecutor(4), threading.Barrier(4)
+        def connect(_):
+            barrier.wait()
+            return tl.connect(sys.argv[1])
+        say(len(list(pool.map(lambda _: barrier.wait(), range(4)))))
+        input()
+        say(len(list(pool.map(connect, range(4)))))
+        """
+    with Peer(code, owner.tcp_address, **large_stacks) as peer:
+        assert peer.hear() == "4"
+        with room_for(ONE_GRPC, peer.pid):
+            assert peer.ask("connect") == "4"
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--metrics"])
