@@ -118,8 +118,11 @@ def test_the_first_grpc_client_may_come_when_there_are_few(daemon, client):
 
 @pytest.mark.parametrize("suffix", [".local", ""], ids=["local", "grpc"])
 def test_silent_connections_leave_descriptors_for_the_clients(daemon, client, suffix):
-    assert grpc_works(daemon.address)
-    with descriptor_limit(daemon.pid, 128), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        # Starts the daemon's gRPC, and stays open: a late close would make room for a client.
+        channel = stack.enter_context(grpc.insecure_channel(daemon.address))
+        service.TensorServiceStub(channel).List(store.ListRequest())
+        stack.enter_context(descriptor_limit(daemon.pid, 128))
         for _ in range(200):
             silent = stack.enter_context(socket.socket(socket.AF_UNIX))
             silent.connect(daemon.address.removeprefix("unix://") + suffix)
